@@ -1,7 +1,8 @@
 """The errors that xsp raises on purpose. Each message is whole: the command prints it without a traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class XspError(Exception):
@@ -45,3 +46,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     near = difflib.get_close_matches(name, names, n=1, cutoff=0.75)
     guess = f" Did you mean {near[0]!r}?" if near else ""
     return InputError(f"Unknown {kind} {name!r}.{guess} Known: {', '.join(names)}.")
+
+
+@contextmanager
+def reporting(failure: str, kind: type[XspError] = XspError, advice: Callable[[], str] = str) -> Iterator[None]:
+    """Turn an OSError into one message: the `failure`, the system's cause, and any `advice` as things then stand."""
+    try:
+        yield
+    except OSError as error:
+        file = f" ({error.filename})" if error.filename and str(error.filename) not in failure else ""
+        raise kind(f"{failure}: {error.strerror or error}{file}. {advice()}".rstrip()) from error

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from xsp.errors import InputError, XspError
+from xsp.errors import InputError, XspError, reporting
 
 Publisher = Callable[[Path], AbstractContextManager[Path]]
 """Gives an empty draft, whose files are in the folder once the block has ended."""
@@ -18,7 +18,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """For a folder that xsp owns, as it does the hidden names beside it. An older model there is replaced."""
-    with _reported(folder):
+    with reporting(f"Cannot write the model to {folder}"):
         place = folder.resolve()
         draft, old = (place.with_name(f".{place.name}.{state}") for state in ("partial", "old"))
         _tidy(place, draft, old)
@@ -43,7 +43,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 def creating(folder: Path) -> Iterator[Path]:
     """For a folder that the user names, which must be new or empty. Only its own draft is ever deleted."""
     require_vacant(folder)
-    with _reported(folder):
+    with reporting(f"Cannot write the model to {folder}"):
         place = folder.resolve()
         # An empty folder may be a mount point or the shell's working directory, so it is filled and not replaced.
         home = place if place.exists() else place.parent
@@ -62,7 +62,7 @@ def creating(folder: Path) -> Iterator[Path]:
 
 
 def require_vacant(folder: Path) -> None:
-    try:
+    with reporting(f"Cannot write to {folder}", InputError):
         nearest = next(place for place in (folder, *folder.absolute().parents) if place.is_symlink() or place.exists())
         if not nearest.is_dir():
             raise InputError(f"Cannot write to {folder}: {nearest} is not a folder.")
@@ -70,8 +70,6 @@ def require_vacant(folder: Path) -> None:
             raise InputError(f"{folder} already holds {held.name}. Name a new or empty folder: nothing is overwritten.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"Cannot write to {folder}: {nearest} is not writable.")
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def _move_up(draft: Path) -> None:
@@ -80,14 +78,6 @@ def _move_up(draft: Path) -> None:
         raise XspError(f"{other} appeared during the export, so nothing was written there.")
     for path in sorted(draft.iterdir(), key=lambda path: path.name in _CONFIGS):
         path.rename(draft.parent / path.name)
-
-
-@contextmanager
-def _reported(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise XspError(f"Cannot write the model to {folder}: {error}") from error
 
 
 def _tidy(folder: Path, draft: Path, old: Path) -> None:

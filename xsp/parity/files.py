@@ -3,22 +3,20 @@
 import os
 from pathlib import Path
 
-from xsp.errors import InputError, XspError
+from xsp.errors import InputError, reporting
 
 
 def check_writable(option: str, path: Path) -> None:
-    try:
+    with reporting(f"{option} is {path}", InputError):
         if path.is_dir():
             raise InputError(f"{option} is {path}, which is a folder. Name a file.")
         nearest = next(folder for folder in path.absolute().parents if folder.exists())
-    except OSError as error:
-        raise InputError(f"{option} is {path}: {error.strerror}.") from None
     if not (_is_stream(path) or (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK))):
         raise InputError(f"{option} is {path}, but {nearest} is not a folder that can be written to.")
 
 
 def write_file(path: Path, content: bytes) -> None:
-    try:
+    with reporting(f"Cannot write {path}"):
         if _is_stream(path):
             path.write_bytes(content)
             return
@@ -27,8 +25,6 @@ def write_file(path: Path, content: bytes) -> None:
         draft = target.with_name(f".{target.name}.partial")
         draft.write_bytes(content)
         draft.replace(target)
-    except OSError as error:
-        raise XspError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _is_stream(path: Path) -> bool:

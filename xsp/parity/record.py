@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from xsp.errors import InputError
+from xsp.errors import InputError, reporting
 from xsp.hub.jsonfile import refuse_lfs_pointer
 from xsp.parity.files import write_file
 from xsp.parity.places import Place
@@ -75,11 +75,8 @@ def is_record(path: Path) -> bool:
     """Whether `path` begins as a safetensors file does, and so is not a run's curves."""
     if path.is_dir():
         return False
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with reporting(f"Cannot read {path}", InputError), path.open("rb") as file:
+        start = file.read(64)
     refuse_lfs_pointer(path, start)
     if start.startswith(_COMPRESSED):
         raise InputError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from xsp.comm.mesh import Mesh
 from xsp.comm.together import together
-from xsp.errors import InputError
+from xsp.errors import InputError, reporting
 
 _LOCK, _PROOF = ".lock", ".claim"
 _MOST_LAG = 60.0
@@ -32,7 +32,7 @@ def claimed(folder: Path, mesh: Mesh, timeout: float, warn: Callable[[str], None
 
 def _take(folder: Path, held: ExitStack, warn: Callable[[str], None]) -> str:
     token = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}"
-    try:
+    with reporting(f"Cannot use output.dir {folder}", InputError):
         folder.mkdir(parents=True, exist_ok=True)
         lock = held.enter_context((folder / _LOCK).open("a"))
         try:
@@ -48,8 +48,6 @@ def _take(folder: Path, held: ExitStack, warn: Callable[[str], None]) -> str:
             warn(f"The file system of {folder} has no locks, so nothing keeps a second run out of it.")
         # A file of its own: on NFS, closing any descriptor of the locked file would let go of the lock.
         (folder / _PROOF).write_text(token, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot use output.dir {folder}: {error.strerror}.") from None
     return token
 
 

@@ -4,8 +4,8 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import yaml
 from xsp.checkpoint.manifest import MANIFEST, Manifest
 from xsp.checkpoint.shelf import Shelf
 from xsp.config.schema import Config
-from xsp.errors import InputError, XspError
+from xsp.errors import InputError, XspError, reporting
 from xsp.hub.drafts import sync
 from xsp.train.record import FORMAT, MODEL_PATHS, Record, dotted
 
@@ -155,12 +155,8 @@ class RunFolder:
         sync(draft)
         draft.replace(self.path / name)
 
-    @contextmanager
-    def _failing_as(self, kind: type[XspError]) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise kind(f"Cannot use output.dir {self.path}: {error}") from error
+    def _failing_as(self, kind: type[XspError]) -> AbstractContextManager[None]:
+        return reporting(f"Cannot use output.dir {self.path}", kind)
 
 
 def unwritable(path: Path) -> str | None:
@@ -187,14 +183,12 @@ def saved_batch(config: Config) -> int | None:
 
 def stored_config(path: Path) -> Config:
     """The settings of the run in `path`."""
-    try:
+    with reporting(f"Cannot read the run in {path}", InputError):
         if not (path / RECORD).is_file():
             advice = f" Did you mean {path.parent}?" if (path.parent / RECORD).is_file() else ""
             why = f"it has no {RECORD}" if path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run's output.dir: {why}.{advice}")
         return Record.read(path / RECORD).as_config(path / RECORD)
-    except OSError as error:
-        raise InputError(f"Cannot read the run in {path}: {error}") from None
 
 
 def _named_record(resume: str) -> Record:

@@ -1,7 +1,7 @@
 """Saving a run, and finding the checkpoint to go on from. Every rank takes part in both."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from xsp.checkpoint.parts import Saved, write_part
 from xsp.checkpoint.shelf import Shelf
 from xsp.comm.mesh import Mesh
 from xsp.comm.together import together
-from xsp.errors import XspError
+from xsp.errors import XspError, reporting
 from xsp.train.record import Record
 from xsp.train.trainer import Trainer
 
@@ -69,20 +69,13 @@ class Saver:
         with self._reported(manifest.step):
             self.shelf.publish(manifest, self.keep)
 
-    @contextmanager
-    def _reported(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            steps = self.shelf.steps()
-            rest = (
-                f"Step {steps[0]} is whole, and train.resume=auto goes on from there."
-                if steps
-                else "There is no earlier one."
-            )
-            raise XspError(
-                f"Rank {self.mesh.rank} cannot save step {step} in {self.shelf.path}: {error.strerror or error}. {rest}"
-            ) from error
+    def _reported(self, step: int) -> AbstractContextManager[None]:
+        return reporting(f"Rank {self.mesh.rank} cannot save step {step} in {self.shelf.path}", advice=self._way_on)
+
+    def _way_on(self) -> str:
+        if steps := self.shelf.steps():
+            return f"Step {steps[0]} is whole, and train.resume=auto goes on from there."
+        return "There is no earlier one."
 
 
 def _file_of(rank: int) -> str:

@@ -6,12 +6,12 @@ must not. They also write from a thread, which loses the last steps to a kill.
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from xsp.errors import InputError, XspError
+from xsp.errors import InputError, reporting
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".xsp"
 
@@ -58,12 +58,8 @@ def _append(file: Path, events: Iterable[Any]) -> None:
             records.write(event.SerializeToString())
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise XspError(f"Cannot write TensorBoard's events to {folder}: {error}") from error
+def _writing(folder: Path) -> AbstractContextManager[None]:
+    return reporting(f"Cannot write TensorBoard's events to {folder}")
 
 
 def _library() -> tuple[Any, Any]:
