@@ -1,0 +1,113 @@
+"""The package in examples/extend, found as if pip had installed it."""
+
+import ast
+import os
+import re
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.commands.jobs import XSP, read_metrics, succeed, write_records
+from tests.support import layouts, reference
+from tests.support.equal import assert_close
+from tests.support.jobs import documents
+from tests.support.layouts import Case
+
+pytestmark = pytest.mark.slow
+
+CHECKOUT = Path(__file__).parents[2]
+EXAMPLE = CHECKOUT / "examples/extend"
+DOCUMENTS = documents(23, 2, 9)
+STEPS, RATE, EPS = 3, 1e-2, 1e-4  # With the usual eps, AdamW turns the rounding of small gradients into full steps.
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """What `sys.path` needs: the modules, and a dist-info with the entry points of their pyproject.toml."""
+    toml = import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # pytest installs the second.
+    project = toml.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    info = tmp_path_factory.mktemp("site") / f"{project['name'].replace('-', '_')}-{project['version']}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n")
+    with (info / "entry_points.txt").open("w") as file:
+        for group, entries in project["entry-points"].items():
+            print(f"[{group}]", *(f"{name} = {target}" for name, target in entries.items()), sep="\n", file=file)
+    return [str(EXAMPLE), str(info.parent)]
+
+
+@pytest.fixture(scope="module")
+def run(site):
+    return partial(succeed, PYTHONPATH=os.pathsep.join(site))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return reference.checkpoint("glm4", pad_token_id=3, eos_token_id=4)
+
+
+@pytest.fixture(scope="module")
+def trained(run, model, tmp_path_factory):
+    """Each backend's run folder, after `xsp train` on two ranks."""
+    folder = tmp_path_factory.mktemp("runs")
+    write_records(folder / "data.jsonl", DOCUMENTS)
+    job = [f"model.path={model}", f"data.path={folder / 'data.jsonl'}", "parallel.sp=2", "train.dtype=float32"]
+    job += [f"train.steps={STEPS}", f"optim.lr={RATE}", f"optim.eps={EPS}", "optim.schedule=constant", "optim.warmup=0"]
+    folders = {backend: folder / backend for backend in ("torch-cpu", "acme")}
+    for backend, own in folders.items():
+        assert backend in run([*XSP, "train", *job, f"output.dir={own}"], XSP_BACKEND=backend).stdout
+    return folders
+
+
+def with_site(mesh, site, task, *arguments):
+    with mock.patch.object(sys, "path", [*site, *sys.path]):
+        return task(mesh, *arguments)
+
+
+def losses(run_folder):
+    return [line["loss"] for line in read_metrics(run_folder)]
+
+
+def exported(run_folder):
+    """As transformers loads them."""
+    weights = reference.trained(reference.load(run_folder / "final"))
+    return {name: weight.detach().numpy() for name, weight in weights.items()}
+
+
+def test_the_models_loss_and_every_gradient_equal_transformers(ranks, site, model):
+    lora = reference.adapter(model)
+    options = {("parallel.sp=2",): None, ("parallel.tp=2",): None, ("parallel.pp=2", f"lora.path={lora}"): lora}
+    cases = [Case(model, [[DOCUMENTS]], settings) for settings in options]
+
+    def expected(case):
+        return reference.gradients(model, [[DOCUMENTS]], lora=options[case.settings])
+
+    layouts.assert_all_equal(partial(ranks, with_site, site), 2, cases, expected)
+
+
+def test_the_model_trains_as_in_transformers_which_loads_the_export(trained, model):
+    results, weights = reference.train(model, [[[DOCUMENTS]]] * STEPS, RATE, eps=EPS)
+    assert losses(trained["torch-cpu"]) == pytest.approx([loss for loss, _ in results], rel=1e-5)
+    assert_close(exported(trained["torch-cpu"]), weights)
+
+
+def test_the_backend_passes_the_conformance_suite(run):
+    done = run([sys.executable, "-m", "xsp.testing"], XSP_BACKEND="acme")
+    assert done.stdout.startswith("acme on 2 ranks passes all")
+
+
+def test_the_backend_trains_as_torch_cpu_does(trained):
+    assert losses(trained["acme"]) == pytest.approx(losses(trained["torch-cpu"]), rel=1e-5)
+    assert_close(exported(trained["acme"]), exported(trained["torch-cpu"]))
+
+
+def test_the_manuals_names_exist_and_the_examples_use_no_others():
+    rows = re.findall(r"^\| `(xsp[\w.]+)` \| (.+?) \|", (CHECKOUT / "docs/extending.md").read_text(), re.MULTILINE)
+    offered = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
+    assert not [(module, name) for module, name in offered if not hasattr(import_module(module), name)]
+    nodes = [node for file in EXAMPLE.glob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("xsp")]
+    assert {(node.module, alias.name) for node in imports for alias in node.names} <= offered
