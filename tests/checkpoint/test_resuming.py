@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.commands.jobs import DOCUMENTS, read_metrics, write_job, write_record
 from tests.conftest import BACKENDS
 from xsp.checkpoint.manifest import _checksum
 from xsp.commands.export import export
-from xsp.errors import InputError
+from xsp.errors import InputError, XspError
 from xsp.layout.launch import Launch
 from xsp.train.job import Job
 from xsp.train.trainer import Trainer
@@ -141,6 +142,21 @@ def test_no_override_admits_a_checkpoint_that_does_not_fit(train, run, change, w
     before = files(run / "checkpoints"), (run / "run.json").read_text()
     assert_refused(train("train.allow_changes=true", "model.init=random", change), words)
     assert (files(run / "checkpoints"), (run / "run.json").read_text()) == before
+
+
+def test_a_changed_job_that_died_before_it_saved_does_not_keep_the_original_out(train, run):
+    with mock.patch.object(Trainer, "step", side_effect=XspError("The rank died.")):
+        assert train("train.allow_changes=true", "train.global_batch=3").status == 1
+    assert_refused(train("train.global_batch=3"), "train.global_batch was 2, and is now 3")
+    assert_resumed(train("train.global_batch=auto"), 3)
+    assert "already finished" in train().text
+
+
+def test_a_name_that_merely_starts_with_a_tilde_is_no_home_folder(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_refused(train("train.resume=~nobodys/step-1"), "must be auto, never or a checkpoint's folder")
+    assert train("output.dir=~nobodys", "train.steps=1").status == 0
+    assert (tmp_path / "~nobodys/final").is_dir()
 
 
 def test_moved_files_are_the_same_job(train, run, tmp_path):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -22,7 +21,7 @@ from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
 from xsp.train.balance import check_balance
 from xsp.train.families import build_model
-from xsp.train.folder import unwritable
+from xsp.train.folder import absolute, unwritable
 from xsp.train.job import check_profile, grid_of
 from xsp.train.rehearsal import Dealt, Rehearsal
 from xsp.train.sharding import Sharding
@@ -116,7 +115,7 @@ def examine(arguments: Sequence[str], world: int | None, target_name: str | None
     found.attempt(partial(check_balance, config.moe, model))
     for degrees in [grid] if grid else _one_at_a_time(config):
         found.attempt(partial(model.check, degrees))
-    if obstacle := unwritable(Path(config.output.dir).absolute()):
+    if obstacle := unwritable(absolute(config.output.dir)):
         found.warnings.append(f"On this machine, {obstacle}")
     corpus = found.attempt(partial(_corpus, config, model, source, found))
     if found.problems or not (grid and target and dtype):

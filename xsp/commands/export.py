@@ -1,6 +1,5 @@
 """`xsp export`: write a run's result as a Hugging Face model or a PEFT adapter. It needs no framework."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,7 +18,7 @@ from xsp.hub.jsonfile import read_object
 from xsp.hub.source import Source, locate
 from xsp.hub.tensorfile import read_header
 from xsp.train.families import build_model
-from xsp.train.folder import CHECKPOINTS, FINAL, RECORD, stored_config
+from xsp.train.folder import CHECKPOINTS, FINAL, RECORD, absolute, stored_config
 from xsp.train.merge import merge
 from xsp.train.record import Record
 from xsp.train.report import Report
@@ -90,8 +89,7 @@ def _require_base(record: Record, config: Config, source: Source) -> None:
 def _path(name: str, text: str) -> Path:
     if not text:  # as from a shell variable that is not set
         raise InputError(f"{name} is empty.")
-    # Path.expanduser would raise for a name that merely starts with a tilde.
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+    return absolute(text)
 
 
 def _require_whole(final: Path, *, adapter: bool) -> None:

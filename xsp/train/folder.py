@@ -11,17 +11,18 @@ from pathlib import Path
 
 import yaml
 
-from xsp.checkpoint.manifest import MANIFEST, Manifest
+from xsp.checkpoint.manifest import MANIFEST, DamageError, Manifest
 from xsp.checkpoint.shelf import Shelf
 from xsp.config.schema import Config
 from xsp.errors import InputError, XspError, reporting
 from xsp.hub.drafts import sync
 from xsp.train.record import FORMAT, MODEL_PATHS, Record, dotted
 
-RECORD, RESOLVED, METRICS, FINAL, PREVIOUS = "run.json", "resolved.yaml", "metrics.jsonl", "final", "previous"
+RECORD, METRICS, FINAL = "run.json", "metrics.jsonl", "final"
 PROFILE, CHECKPOINTS, TENSORBOARD = "profile", "checkpoints", "tensorboard"
+_RESOLVED, _PREVIOUS = "resolved.yaml", "previous"
 # The record is the last to be moved, so that a move which is cut short leaves a run that can still be recognised.
-_PARTS = (FINAL, CHECKPOINTS, PROFILE, TENSORBOARD, METRICS, RESOLVED, RECORD)
+_PARTS = (FINAL, CHECKPOINTS, PROFILE, TENSORBOARD, METRICS, _RESOLVED, RECORD)
 
 _WAYS_OUT = "Choose another output.dir, or set train.resume=never to move the old run aside."
 _OVERRIDE = "To go on from its checkpoint all the same, set train.allow_changes=true."
@@ -95,7 +96,7 @@ class RunFolder:
             self._write(
                 RECORD, json.dumps({"format": FORMAT, **asdict(self.record(backend, versions))}, indent=2) + "\n"
             )
-            self._write(RESOLVED, resolved)
+            self._write(_RESOLVED, resolved)
             self._write(METRICS, metrics)
         return aside
 
@@ -119,7 +120,7 @@ class RunFolder:
     def _record(self, held: list[str]) -> Record:
         if RECORD not in held:
             raise InputError(f"{self.path} holds {' and '.join(held)}, but no {RECORD} to say from what. {_WAYS_OUT}")
-        return Record.read(self.path / RECORD, _WAYS_OUT)
+        return _standing_record(self.path)
 
     def _compare(self, record: Record, subject: str, advice: str, *, allowed: bool) -> bool:
         """Whether it is known to be the same job. Another is refused, unless that is `allowed`."""
@@ -142,7 +143,7 @@ class RunFolder:
     def _move_aside(self, names: list[str]) -> Path | None:
         if not names:
             return None
-        places = (self.path / PREVIOUS / str(number) for number in itertools.count(1))
+        places = (self.path / _PREVIOUS / str(number) for number in itertools.count(1))
         aside = next(place for place in places if not _exists(place))
         for name in names:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
@@ -159,6 +160,11 @@ class RunFolder:
         return reporting(f"Cannot use output.dir {self.path}", kind)
 
 
+def absolute(path: str) -> Path:
+    """Path.expanduser would raise for a name that merely starts with a tilde."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def unwritable(path: Path) -> str | None:
     """Why a run could not write there, if so."""
     try:
@@ -172,10 +178,10 @@ def unwritable(path: Path) -> str | None:
 
 def saved_batch(config: Config) -> int | None:
     """The global batch of the run that this job would resume. Whatever is wrong with that run, `check` will say."""
-    folder, resume = Path(config.output.dir), config.train.resume
-    with suppress(InputError, OSError, RuntimeError):
-        if resume == "auto" and Shelf(folder.expanduser() / CHECKPOINTS).steps():
-            return int(Record.read(folder.expanduser() / RECORD).config["train.global_batch"])
+    folder, resume = absolute(config.output.dir), config.train.resume
+    with suppress(InputError, OSError):
+        if resume == "auto" and Shelf(folder / CHECKPOINTS).steps():
+            return int(_standing_record(folder).config["train.global_batch"])
         if resume not in ("auto", "never"):
             return int(_named_record(resume).config["train.global_batch"])
     return None
@@ -191,8 +197,17 @@ def stored_config(path: Path) -> Config:
         return Record.read(path / RECORD).as_config(path / RECORD)
 
 
+def _standing_record(path: Path) -> Record:
+    """Until a run has finished, its newest checkpoint's: run.json may be of a changed job that has saved nothing."""
+    record, shelf = Record.read(path / RECORD, _WAYS_OUT), Shelf(path / CHECKPOINTS)
+    for step in () if _exists(path / FINAL) else shelf.steps():
+        with suppress(DamageError):
+            return Record.of(Manifest.read(shelf.folder(step)).run)
+    return record
+
+
 def _named_record(resume: str) -> Record:
-    folder = Path(resume).expanduser()
+    folder = absolute(resume)
     if not (folder / MANIFEST).is_file():
         shelves = [shelf for shelf in (Shelf(folder), Shelf(folder / CHECKPOINTS)) if shelf.steps()]
         guess = f" Did you mean {shelves[0].folder(shelves[0].steps()[0])}?" if shelves else ""

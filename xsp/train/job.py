@@ -25,6 +25,7 @@ from xsp.layout.grid import Grid
 from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
 from xsp.train.families import build_model
+from xsp.train.folder import absolute
 from xsp.train.record import dotted
 from xsp.train.result import Origin
 from xsp.train.trainer import Trainer, check_layout
@@ -68,23 +69,23 @@ class Job:
         order = Order.of(config, len(corpus), grid.dp)
         check_profile(config.profile, order.steps, grid.world)
         overlong, resume = config.data.overlong, config.train.resume
-        blend = [item for weight, path in config.data.parts for item in (weight, _absolute(path))]
+        blend = [item for weight, path in config.data.parts for item in (weight, str(absolute(path)))]
         settled = settle(
             config,
-            model={"path": _absolute(source.name) if Path(source.name).expanduser().exists() else source.name},
+            model={"path": str(absolute(source.name)) if absolute(source.name).exists() else source.name},
             # On data that `auto` has accepted, `split` does the same.
             data={
                 "path": blend,
-                "eval_path": config.data.eval_path and _absolute(config.data.eval_path),
+                "eval_path": config.data.eval_path and str(absolute(config.data.eval_path)),
                 "overlong": "split" if overlong == "auto" else overlong,
             },
             parallel={"dp": grid.dp},
             train={
                 "global_batch": order.global_batch,
-                "resume": resume if resume in ("auto", "never") else _absolute(resume),
+                "resume": resume if resume in ("auto", "never") else str(absolute(resume)),
             },
             lora=lora.model_dump(),
-            output={"dir": _absolute(config.output.dir)},
+            output={"dir": str(absolute(config.output.dir))},
         )
         return cls(settled, grid, source, corpus, adapter=adapter, held_out=held_out)
 
@@ -177,7 +178,3 @@ def check_profile(profile: ProfileConfig, steps: int, world: int) -> None:
         raise InputError(f"profile.steps names step {step}, but the job has {counted(steps, 'step')}.")
     if (rank := max(profile.ranks)) >= world:
         raise InputError(f"profile.ranks names rank {rank}, but the job has {counted(world, 'rank')}, counted from 0.")
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
