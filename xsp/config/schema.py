@@ -3,88 +3,28 @@
 A field's description ends the sentence "... must be", which is how a refusal words it.
 """
 
-import math
-import os
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from xsp.config.values import (
+    IN_TOKENS,
+    ONE_OR_MORE,
+    Amount,
+    Count,
+    CountOrAuto,
+    CountOrNull,
+    Dtype,
+    Location,
+    PathOrBlend,
+    Positive,
+    Share,
+    Switch,
+    Targets,
+    Whole,
 )
-
 from xsp.nn.adapter import ALL_LINEAR
-
-
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _names_as_list(value: object) -> object:
-    """As a regular expression `q_proj,v_proj` could match nothing, so it can only mean names."""
-    if isinstance(value, str) and re.fullmatch(r"\w+|[\w.]+( *, *[\w.]+)+", value):
-        return re.findall(r"[\w.]+", value)
-    return ALL_LINEAR if value == [ALL_LINEAR] else value
-
-
-def _in_tokens(value: object) -> object:
-    """A context of 32k is 32,768 tokens. Other counts take no such letter: 10k steps would mean 10,000."""
-    if isinstance(value, str) and (short := re.fullmatch(r"([0-9]{1,9})([kKM])", value)):
-        return int(short[1]) << (20 if short[2] == "M" else 10)
-    return value
-
-
-def _dtype_in_full(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    name = value.lower().removeprefix("torch.")
-    return {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp32": "float32", "float32": "float32"}.get(name, value)
-
-
-def _path_or_blend(value: object, path: ValidatorFunctionWrapHandler) -> object:
-    if not isinstance(value, list | tuple):
-        return path(value)
-    if not value or len(value) % 2 or not all(isinstance(item, str | os.PathLike) for item in value[1::2]):
-        raise ValueError("a path, or a blend [weight, path, weight, path, ...] with quotes round a path of digits")
-    blend = tuple(path(item) if place % 2 else _weight(item) for place, item in enumerate(value))
-    return blend if len(blend) > 2 else blend[1]
-
-
-def _weight(value: object) -> float:
-    try:
-        weight = float(str(value))
-    except ValueError:
-        weight = math.nan
-    if not 0 < weight < math.inf:
-        raise ValueError(f"a blend whose weights are numbers above 0, which {value!r} is not")
-    return weight
-
-
-Location = Annotated[str, Field(strict=True, pattern=r"^[^\x00]+$"), BeforeValidator(_path_as_text)]
-Switch = Annotated[bool, Field(strict=True, description="true or false")]
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**31, description="a whole number from 1 up, below 2^31")]
-CountOrAuto = Annotated[Count | Literal["auto"], Field(description="auto, or a whole number from 1 up, below 2^31")]
-Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False, description="a number from 0 up")]
-Beta = Annotated[float, Field(strict=True, ge=0, lt=1)]
-Rank = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
-Name = Annotated[str, Field(strict=True, min_length=1)]
-Targets = Annotated[Name | Annotated[tuple[Name, ...], Field(min_length=1)], BeforeValidator(_names_as_list)]
-if TYPE_CHECKING:
-    PathOrBlend = str | tuple[float | str, ...]
-else:
-    # To pydantic it is plain text that a validator may widen, so the command line never reads it as YAML.
-    PathOrBlend = Annotated[Location, WrapValidator(_path_or_blend), PlainSerializer(lambda value: value)]
 
 
 class Section(BaseModel):
@@ -102,7 +42,7 @@ class DataConfig(Section):
     eval_path: Location | None = Field(
         default=None, description="null, or held-out data in any form that data.path takes"
     )
-    seq_len: Annotated[Count, BeforeValidator(_in_tokens)] = 4096
+    seq_len: Annotated[Count, IN_TOKENS] = 4096
     packing: Literal["whole", "none", "stream"] = "whole"
     overlong: Literal["auto", "error", "truncate", "drop", "split"] = "auto"
     isolate_documents: Switch = True
@@ -117,7 +57,7 @@ class DataConfig(Section):
 
 
 class ParallelConfig(Section):
-    world: Count | None = Field(default=None, description="null, or a whole number from 1 up, below 2^31")
+    world: CountOrNull = None
     dp: CountOrAuto = "auto"
     sp: Count = 1
     tp: Count = 1
@@ -126,7 +66,7 @@ class ParallelConfig(Section):
     order: tuple[Literal["pp", "dp", "sp", "tp"], ...] = Field(
         default=("pp", "dp", "sp", "tp"), description="a list of pp, dp, sp and tp in any order, outermost first"
     )
-    pp_layers: tuple[Rank, ...] | Literal["auto"] = Field(
+    pp_layers: tuple[Whole, ...] | Literal["auto"] = Field(
         default="auto", description="auto, or a list of each stage's number of layers, such as [3, 4, 4, 2]"
     )
     attention: Literal["auto", "ulysses", "ring"] = "auto"
@@ -142,22 +82,18 @@ class ParallelConfig(Section):
 
 class TrainConfig(Section):
     epochs: Count = 1
-    steps: Count | None = Field(default=None, description="null, or a whole number from 1 up, below 2^31")
+    steps: CountOrNull = None
     global_batch: CountOrAuto = "auto"
     micro_batch: Count = 1
-    dtype: Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_dtype_in_full)] = "auto"
+    dtype: Dtype = "auto"
     recompute: Literal["none", "full", "keep_attention"] = "none"
     offload: Switch = False
-    mlp_tile: Annotated[int, BeforeValidator(_in_tokens)] = Field(
-        default=0, strict=True, ge=0, lt=2**31, description="a number of tokens, or 0 for no tiles"
-    )
+    mlp_tile: Annotated[Whole, IN_TOKENS] = Field(default=0, description="a number of tokens, or 0 for no tiles")
     seed: int = Field(default=0, strict=True, ge=0, lt=2**63, description="a whole number from 0 up, below 2^63")
     deterministic: Switch = False
     resume: Location = Field(default="auto", description="auto, never or a checkpoint's folder")
     allow_changes: Switch = False
-    eval_every: int = Field(
-        default=0, strict=True, ge=0, lt=2**31, description="a number of steps, or 0 for the end alone"
-    )
+    eval_every: Whole = Field(default=0, description="a number of steps, or 0 for the end alone")
     timeout: float = Field(default=600.0, strict=True, gt=0, le=1e6, description="seconds: above 0, at most 1000000")
 
     @field_validator("offload")
@@ -173,10 +109,10 @@ class OptimConfig(Section):
     min_lr: Amount = 0.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: Amount = 0.03
-    betas: tuple[Beta, Beta] = Field(
+    betas: tuple[Share, Share] = Field(
         default=(0.9, 0.95), description="two numbers from 0 up and below 1, such as [0.9, 0.95]"
     )
-    eps: float = Field(default=1.0e-8, strict=True, gt=0, allow_inf_nan=False, description="a number above 0")
+    eps: Positive = 1.0e-8
     clip: Amount = 1.0
     weight_decay: Amount = 0.0
 
@@ -196,9 +132,9 @@ class OptimConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: int = Field(default=0, strict=True, ge=0, lt=2**31, description="a whole number, or 0 for no LoRA")
-    alpha: float = Field(default=16.0, strict=True, gt=0, allow_inf_nan=False, description="a number above 0")
-    dropout: float = Field(default=0.0, strict=True, ge=0, lt=1, description="a number from 0 up and below 1")
+    rank: Whole = Field(default=0, description="a whole number, or 0 for no LoRA")
+    alpha: Positive = 16.0
+    dropout: Share = Field(default=0.0, description="a number from 0 up and below 1")
     targets: Targets = Field(
         default=ALL_LINEAR, description="all-linear, module names such as [q_proj, v_proj], or a regular expression"
     )
@@ -229,10 +165,10 @@ class OutputConfig(Section):
 
 
 class ProfileConfig(Section):
-    steps: Annotated[tuple[Count, ...], BeforeValidator(_as_list)] = Field(
+    steps: Annotated[tuple[Count, ...], ONE_OR_MORE] = Field(
         default=(), description="a step, counted from 1, or a list of them such as [3, 4]"
     )
-    ranks: Annotated[tuple[Rank, ...], BeforeValidator(_as_list)] = Field(
+    ranks: Annotated[tuple[Whole, ...], ONE_OR_MORE] = Field(
         default=(0,), min_length=1, description="a rank, counted from 0, or a list of one or more such as [0, 7]"
     )
 

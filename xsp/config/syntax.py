@@ -20,6 +20,7 @@ _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
 _REAL = re.compile(rf"[-+]?({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _MOST_NODES = 100_000
 _MOST_LEVELS = 32
+_TOO_DEEP = f"it nests deeper than {_MOST_LEVELS} levels"
 
 
 class BadSyntax(Exception):
@@ -36,7 +37,7 @@ class _Composer(yaml.BaseLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         # Python's own recursion limit will not do: importing MindSpore raises it.
         if self._levels > _MOST_LEVELS:
-            raise BadSyntax(self.line + 1, f"it nests deeper than {_MOST_LEVELS} levels")
+            raise BadSyntax(self.line + 1, _TOO_DEEP)
         self._levels += 1
         node = super().compose_node(parent, index)
         self._levels -= 1
@@ -55,17 +56,17 @@ def parse(text: str) -> Node:
     except yaml.reader.ReaderError as error:
         raise BadSyntax(text.count("\n", 0, error.position) + 1, "it holds a control character") from None
     except RecursionError:
-        raise BadSyntax(1, f"it nests deeper than {_MOST_LEVELS} levels") from None
+        raise BadSyntax(1, _TOO_DEEP) from None
     except (ValueError, OverflowError):
         raise BadSyntax(text.count("\n", 0, text.find("\\U")) + 1, "a \\U escape names no character") from None
     if len(documents) > 1:
-        raise BadSyntax(line_of(documents[1]), "a second document starts here, and a config is one")
+        raise BadSyntax(_line_of(documents[1]), "a second document starts here, and a config is one")
     root = documents[0] if documents else ScalarNode(_UNQUOTED, "")
     _check_tree(root)
     return root
 
 
-def line_of(node: Node) -> int:
+def _line_of(node: Node) -> int:
     return int(node.start_mark.line) + 1
 
 
@@ -78,11 +79,11 @@ def entries(node: Node) -> Iterator[tuple[str, int, Node]]:
     seen = {name.value for name, _ in node.value}
     for name, item in node.value:
         if name.value != "<<":
-            yield text_of(name), line_of(name), item
+            yield text_of(name), _line_of(name), item
             continue
         for source in item.value if isinstance(item, SequenceNode) else [item]:
             if not isinstance(source, MappingNode):
-                raise BadSyntax(line_of(name), "<< takes a mapping or a list of them")
+                raise BadSyntax(_line_of(name), "<< takes a mapping or a list of them")
             merged = [entry for entry in entries(source) if entry[0] not in seen]
             seen.update(entry[0] for entry in merged)
             yield from merged
@@ -109,7 +110,7 @@ def repeats(root: Node) -> Iterator[tuple[str, int, int]]:
         first: dict[str, Node] = {}
         for name, _ in node.value:
             if first.setdefault(name.value, name) is not name:
-                yield name.value, line_of(first[name.value]), line_of(name)
+                yield name.value, _line_of(first[name.value]), _line_of(name)
 
 
 def _unquoted(text: str) -> bool | int | float | str:
@@ -157,10 +158,10 @@ def _check_tree(root: Node) -> None:
     known = {_UNQUOTED, *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
     for count, (node, level) in enumerate(_walk(root)):
         if level > _MOST_LEVELS:
-            raise BadSyntax(line_of(node), f"it nests deeper than {_MOST_LEVELS} levels")
+            raise BadSyntax(_line_of(node), _TOO_DEEP)
         if count > _MOST_NODES:
-            raise BadSyntax(line_of(node), f"it holds more than {_MOST_NODES:,} values")
+            raise BadSyntax(_line_of(node), f"it holds more than {_MOST_NODES:,} values")
         if node.tag not in known:
-            raise BadSyntax(line_of(node), f"the tag {node.tag.replace(_CORE, '!!')} is not supported")
+            raise BadSyntax(_line_of(node), f"the tag {node.tag.replace(_CORE, '!!')} is not supported")
         if isinstance(node, MappingNode) and not all(isinstance(name, ScalarNode) for name, _ in node.value):
-            raise BadSyntax(line_of(node), "a key must be a name, not a list or a mapping")
+            raise BadSyntax(_line_of(node), "a key must be a name, not a list or a mapping")

@@ -8,12 +8,12 @@ from xsp.config.mindformers.model import OF_TRAINING, model_config
 from xsp.config.mindformers.rules import DATASET, HONOURED, IDLE, LOADER, ONLY
 from xsp.config.mindformers.sheet import SUFFIXES, Sheet, under
 from xsp.config.settings import Setting
+from xsp.config.values import DTYPE_NAMES
 
 Values = Iterator[tuple[str, Any]]
 """MindFormers' keys, each with the value for the key that honours it. None leaves that unset."""
 
 _SCHEDULES = {"ConstantWarmUpLR": "constant", "LinearWithWarmUpLR": "linear", "CosineWithWarmUpLR": "cosine"}
-_DTYPES = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": "float32", "fp32": "float32"}
 _METHODS = {"colossal": "ring", "ulysses": "ulysses", "hybrid": "auto"}
 _MOST_TRACED = 10_000
 
@@ -25,11 +25,9 @@ def translate(sheet: Sheet, typed: Mapping[str, Any]) -> tuple[list[Setting], li
     sheet.refuse_unknown((key for key in sheet.settings if not key.startswith("model.")), [*HONOURED, *ONLY, *IDLE])
     values = {key: sheet.get(key, rule.default) for key, rule in HONOURED.items() if not rule.how}
     values["checkpoint.save_path"] = values["checkpoint.save_path"] or None
-    for part in (
-        _schedule(sheet, typed),
-        *(read(sheet) for read in (_ranks, _layers, _data, _numerics, _saves, _profile)),
-    ):
-        values.update(part)
+    values.update(_schedule(sheet, typed))
+    for read in (_ranks, _layers, _data, _numerics, _saves, _profile):
+        values.update(read(sheet))
     if "model.path" in typed:  # The file's random start must not hold for another model's weights.
         sheet.require(OF_TRAINING)
         sheet.pass_over(
@@ -141,7 +139,7 @@ def _data(sheet: Sheet) -> Values:
 
 
 def _numerics(sheet: Sheet) -> Values:
-    yield "model.compute_dtype", sheet.choice("model.compute_dtype", _DTYPES, "bfloat16")
+    yield "model.compute_dtype", sheet.choice("model.compute_dtype", DTYPE_NAMES, "bfloat16")
     kind, rate = "model.moe_router_load_balancing_type", "model.moe_router_bias_update_rate"
     if not sheet.get("model.moe_aux_loss_coeff"):
         sheet.pass_over([kind])
