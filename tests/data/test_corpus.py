@@ -16,6 +16,8 @@ CLEAN = '{"text": "长\u2028文"}\n{"input_ids": [1, 2, 3], "labels": [-100, -10
 
 
 class Letters:
+    fingerprint = "letters"
+
     def encode(self, texts):
         return [[*text.encode(), EOS] for text in texts]
 

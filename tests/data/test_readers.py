@@ -35,7 +35,7 @@ def read(tmp_path, monkeypatch):
 
     def run(content, name="数据.json"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [record.content for record in read_records(str(tmp_path / name))]
+        return [record.content for record in read_records(str(tmp_path / name), lambda done: None)]
 
     return run
 

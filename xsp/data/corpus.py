@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.config.schema import DataConfig
-from xsp.data.blend import blend, draws
 from xsp.data.dataset import no_target, packed
 from xsp.data.documents import Encoder, Tokens
 from xsp.data.files import names_something
 from xsp.data.gathered import gather
+from xsp.data.inplace import packed_in_place
 from xsp.data.mapped import Column, TokenFile
-from xsp.data.megatron import prefix_of, read_indexed
+from xsp.data.megatron import prefix_of
 from xsp.data.pieces import Pieces
 from xsp.data.store import save_array
 from xsp.data.tokenised import Documents, tokenised
-from xsp.errors import InputError, XspError, refuse
+from xsp.errors import InputError, XspError
 from xsp.layout.pack import Pack
 from xsp.layout.shard import Ints
 from xsp.words import counted
@@ -129,61 +129,19 @@ def _cached(documents: Documents, data: DataConfig, seed: int) -> Corpus:
     return Corpus(input_ids, targets, bounds, first_bounds, counts, digest, summary)
 
 
-@dataclass(frozen=True)
-class _Part:
-    """One dataset of a blend, or the only one."""
-
-    file: TokenFile
-    content: bytes
-    pieces: Pieces
-    summary: str
-
-
 def _mapped(data: DataConfig, vocabulary: int, seed: int) -> Corpus:
-    strays = [path for _, path in data.parts if not prefix_of(path)]
-    refuse([f"A blend takes Megatron's indexed data, and {path!r} names no .bin and .idx." for path in strays])
-    parts = [_part(data.model_copy(update={"path": path}), vocabulary, seed) for _, path in data.parts]
-    files, counts = [part.file for part in parts], draws(data.parts, [part.pieces.pack_count for part in parts])
-    pieces = blend([part.pieces for part in parts], [file.count for file in files], counts)
+    files, contents, pieces, summary = packed_in_place(data, vocabulary, seed)
     bounds, first_bounds = pieces.bounds(data.isolate_documents)
     # The ids in file order and the ranges taken from them settle the packs, and hash far faster than the packs would.
-    contents = np.frombuffer(b"".join(part.content for part in parts), np.uint8)
-    digest = _digest(contents, pieces.starts, pieces.edges, pieces.goes_on, bounds, first_bounds)
-    summary = parts[0].summary if len(parts) == 1 else _blend_summary(data, parts, counts)
-    joined = data.predict_next_document
-    return Corpus(
-        *_columns(files, pieces, joined), bounds, first_bounds, _target_counts(pieces, joined), digest, summary
+    digest = _digest(
+        np.frombuffer(contents, np.uint8), pieces.starts, pieces.edges, pieces.goes_on, bounds, first_bounds
     )
-
-
-def _part(data: DataConfig, vocabulary: int, seed: int) -> _Part:
-    documents = read_indexed(str(prefix_of(str(data.path))))
-    pieces, summary = packed(documents, data, seed)
-    if not _target_counts(pieces, data.predict_next_document).any():
-        raise no_target(data, labels=False)
-    return _Part(documents.tokens, documents.tokens.scan(documents, vocabulary), pieces, summary)
+    joined = data.predict_next_document
+    return Corpus(*_columns(files, pieces, joined), bounds, first_bounds, pieces.target_counts(joined), digest, summary)
 
 
 def _columns(files: list[TokenFile], pieces: Pieces, joined: bool) -> tuple[Column, Column]:
     return Column(files, pieces, shifted=False), Column(files, pieces, shifted=True, joined=joined)
-
-
-def _target_counts(pieces: Pieces, joined: bool) -> Ints:
-    """Without labels, only a document's last token has no target; if they are `joined`, only at the end of a pack."""
-    if joined:
-        return np.asarray(np.diff(pieces.edges[pieces.firsts]) - 1 + pieces.goes_on[pieces.firsts[1:] - 1], np.int64)
-    counts: Ints = np.diff(
-        pieces.edges[pieces.firsts] - np.searchsorted(np.flatnonzero(~pieces.goes_on), pieces.firsts)
-    )
-    return counts
-
-
-def _blend_summary(data: DataConfig, parts: list[_Part], counts: list[int]) -> str:
-    lines = [f"a blend of {len(parts)} datasets, {counted(sum(counts), 'pack')} an epoch"]
-    for (_, path), part, count in zip(data.parts, parts, counts, strict=True):
-        share, passes = count / sum(counts), count / part.pieces.pack_count
-        lines.append(f"  {share:.1%} from {Path(path).name}, seen {passes:,.2f} times: {part.summary}")
-    return "\n".join(lines)
 
 
 def _digest(*arrays: NDArray[Any]) -> str:

@@ -21,10 +21,11 @@ _RECORD_SIZE = 20
 
 
 class Encoder(Protocol):
-    """One that has a chat format is also a `ChatEncoder`.
+    """One that has a chat format is also a `ChatEncoder`."""
 
-    Its tokens are cached only if it has a `fingerprint`: text that changes whenever the ids could.
-    """
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the ids could, and so finds them in the cache."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 

@@ -56,10 +56,8 @@ def _matches(pattern: str) -> Iterator[str]:
 
 def _in_folder(folder: str) -> list[str]:
     held = sorted(_walk(folder))
-    files, choose = (
-        [file for file in held if _suffix(file) in _RECORDS + _TEXT],
-        "Choose the files with a pattern, such as *.jsonl.",
-    )
+    files = [file for file in held if _suffix(file) in _RECORDS + _TEXT]
+    choose = "Choose the files with a pattern, such as *.jsonl."
     if not files:
         raise InputError(
             f"The data folder {folder!r} has no file that ends in {', '.join(_RECORDS + _TEXT)}, with or without .gz. "

@@ -9,7 +9,7 @@ from xsp.config.text import MOST_CHARACTERS, Numbered
 from xsp.data.records import Place, Row
 from xsp.errors import InputError
 
-MOST_LEVELS = 100
+_MOST_LEVELS = 100
 _READ_AHEAD = 1 << 16
 _STRUCTURE = re.compile(r'["\[\]{}]')
 _VISIBLE = re.compile(r"[^ \t\n\r]")
@@ -29,7 +29,7 @@ def _line(line: str) -> dict[str, Any]:
         raise InputError(
             f'a line must be one JSON object, such as {{"text": "..."}}, but this one starts {line.strip()[:30]!r}.'
         )
-    if line.count("[") + line.count("{") > MOST_LEVELS:
+    if line.count("[") + line.count("{") > _MOST_LEVELS:
         _end_of_object(line, 0)
     try:
         return _parse(line)
@@ -137,8 +137,8 @@ def _end_of_object(text: str, at: int) -> int | None:
                 return None
             continue
         level += 1 if found[0] in "[{" else -1
-        if level > MOST_LEVELS:
-            raise InputError(f"the record nests too deeply: it may have at most {MOST_LEVELS} levels.")
+        if level > _MOST_LEVELS:
+            raise InputError(f"the record nests too deeply: it may have at most {_MOST_LEVELS} levels.")
         if not level:
             return at
     return None

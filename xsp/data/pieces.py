@@ -39,6 +39,14 @@ class Pieces:
             return self.edges, self.firsts
         return self.edges[self.firsts], np.arange(len(self.firsts), dtype=np.int64)
 
+    def target_counts(self, joined: bool) -> Ints:
+        """Without labels, only a document's last token has no target; if they are `joined`, only at a pack's end."""
+        ends = self.edges[self.firsts]
+        if joined:
+            return np.asarray(np.diff(ends) - 1 + self.goes_on[self.firsts[1:] - 1], np.int64)
+        counts: Ints = np.diff(ends - np.searchsorted(np.flatnonzero(~self.goes_on), self.firsts))
+        return counts
+
 
 def edges_of(lengths: NDArray[np.integer]) -> Ints:
     """0, then the running total."""

@@ -17,7 +17,7 @@ from xsp.hub.jsonfile import refuse_lfs_pointer
 _GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 
 
-def read_records(path: str, progress: Callable[[int], None] = lambda _: None) -> Iterator[Record]:
+def read_records(path: str, progress: Callable[[int], None]) -> Iterator[Record]:
     """`progress` is told now and then how many of the file's bytes have been read."""
     with opened(path, "data file") as raw:
         for count, (place, fields) in enumerate(_rows(raw, path)):

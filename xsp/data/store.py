@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike, NDArray
 from xsp.errors import XspError
 from xsp.hub.cache import cache_folder, turn
 
-VERSION = 1
+_VERSION = 1
 """Raise it when these files change their layout, or when the same data and tokenizer would give other tokens."""
 CHUNK = 1 << 20
 _LENGTH, _CHECKSUM = 8, 32
@@ -57,7 +57,7 @@ def name_of(kind: str, *facts: object) -> str:
 
 def stored(name: str | None, make: Maker) -> Entry:
     """The entry of that name, made if need be. Any number of processes may ask at once."""
-    folder = cache_folder("data") / f"v{VERSION}"
+    folder = cache_folder("data") / f"v{_VERSION}"
     if name:
         try:
             return _whole(folder / name) or _added(folder / name, make)

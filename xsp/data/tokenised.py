@@ -66,9 +66,7 @@ def tokenised(path: str, vocabulary: int, tokenizer: Callable[[], Encoder]) -> I
     files = files_of(path)
     entry = _entry(files, vocabulary, cache(tokenizer))
     with entry.file:
-        lengths, labelled = (_table(entry)[column] for column in ("length", "labelled"))
-        lengths, labelled = np.array(lengths), np.array(labelled, np.bool_)
-        yield Documents(entry, files, lengths, labelled)
+        yield Documents(entry, files, np.array(_table(entry)["length"]), np.array(_table(entry)["labelled"], np.bool_))
 
 
 def _table(entry: Entry) -> NDArray[Any]:
@@ -86,8 +84,7 @@ def _entry(files: list[str], vocabulary: int, tokenizer: Callable[[], Encoder]) 
         return stored(name_of("tokens", contents, vocabulary), partial(make, _no_tokenizer))
     except _NeedsTokenizer:
         pass
-    fingerprint = getattr(tokenizer(), "fingerprint", None)
-    return stored(fingerprint and name_of("tokens", contents, vocabulary, fingerprint), partial(make, tokenizer))
+    return stored(name_of("tokens", contents, vocabulary, tokenizer().fingerprint), partial(make, tokenizer))
 
 
 def _no_tokenizer() -> Encoder:
