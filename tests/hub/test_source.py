@@ -168,6 +168,13 @@ def test_a_model_in_modelscopes_cache_is_found(hub, tmp_path, place):
     assert locate("org/model-1.5").config == CONFIG
 
 
+def test_a_user_with_no_home_can_name_a_hub_id(hub, monkeypatch):
+    monkeypatch.delenv("MODELSCOPE_CACHE")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert locate("org/model").repository.revision == FIRST
+
+
 def test_a_linked_config_finds_the_files_beside_the_link(hub):
     config = locate("org/model").fetch_weights().config_file
     assert locate(str(config)).weights().read("a") == 1

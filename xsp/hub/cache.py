@@ -9,8 +9,12 @@ from pathlib import Path
 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("XSP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "xsp")
-    # Path.expanduser would raise for a user who has no home, as in some containers.
-    return Path(os.path.expanduser(root)).absolute() / name  # noqa: PTH111
+    return expanded(root) / name
+
+
+def expanded(root: str | Path) -> Path:
+    """A cache's folder in full. Path.expanduser would raise for a user who has no home, as in some containers."""
+    return Path(os.path.expanduser(root)).absolute()  # noqa: PTH111
 
 
 @contextmanager

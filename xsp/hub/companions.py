@@ -23,7 +23,7 @@ def has_own_code(config: Mapping[str, Any]) -> bool:
 def companions_of(source: Source) -> tuple[Path, ...]:
     files = source.companions()
     if "vision_config" in source.config:
-        files += filter(None, (_file(source, name) for name in _PROCESSOR_FILES))
+        files += filter(None, map(source.file, _PROCESSOR_FILES))
     if has_own_code(source.config):
         files += _code(source)
     return tuple(dict.fromkeys(files))
@@ -31,12 +31,12 @@ def companions_of(source: Source) -> tuple[Path, ...]:
 
 def _code(source: Source) -> list[Path]:
     """The modules that the auto_maps name, and those that they import. They are searched as text, and never run."""
-    tokenizer = _file(source, "tokenizer_config.json")
+    tokenizer = source.file("tokenizer_config.json")
     pending = list(_modules([source.config.get("auto_map"), tokenizer and read_object(tokenizer).get("auto_map")]))
     found: dict[str, Path | None] = {}
     while pending:
         if (module := pending.pop()) not in found:
-            found[module] = file = _file(source, f"{module}.py")
+            found[module] = file = source.file(f"{module}.py")
             pending += [name.decode() for name in _RELATIVE_IMPORT.findall(file.read_bytes())] if file else []
     return sorted(filter(None, found.values()))
 
@@ -48,10 +48,3 @@ def _modules(auto_map: object) -> Iterator[str]:
             yield from _modules(item)
     elif isinstance(auto_map, str) and (local := _LOCAL_CLASS.fullmatch(auto_map)):
         yield local[1]
-
-
-def _file(source: Source, name: str) -> Path | None:
-    if source.repository:
-        return source.repository.file(name)
-    file = source.config_file.parent / name
-    return file if file.is_file() else None

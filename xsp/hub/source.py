@@ -9,6 +9,7 @@ from typing import Any
 
 from xsp.config.mindformers.sheet import SUFFIXES
 from xsp.errors import InputError
+from xsp.hub.cache import expanded
 from xsp.hub.chatglm_tokenizer import ChatGlmEncoder
 from xsp.hub.conversion import BIN_FILE, BIN_INDEX_FILE, converted
 from xsp.hub.fp8 import Block, block_of
@@ -21,6 +22,7 @@ from xsp.hub.tokenizer import TextEncoder
 from xsp.hub.weights import WeightReader, indexed_files
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FOR_TEXT = "Text needs it; records of input_ids do not."
 
 _COMPANIONS = (
     "tokenizer.json",
@@ -68,24 +70,31 @@ class Source:
 
     def tokenizer(self) -> TextEncoder | ChatGlmEncoder:
         if self.config.get("model_type") == "chatglm":
-            return ChatGlmEncoder(self._tokenizer_file("tokenizer.model"))
-        file = self._tokenizer_file("tokenizer.json")
-        self._file("chat_template.jinja")  # A hub's is fetched here, and the encoder looks for it beside `file`.
+            return ChatGlmEncoder(self._required("tokenizer.model", _FOR_TEXT))
+        file = self._required("tokenizer.json", _FOR_TEXT)
+        self.file("chat_template.jinja")  # A hub's is fetched here, and the encoder looks for it beside `file`.
         # Older checkpoints name their special tokens in a file of their own.
         options: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if found := self._file(name):
+            if found := self.file(name):
                 options |= {key: value for key, value in read_object(found).items() if value is not None}
         return TextEncoder(file, options, self.config)
 
     def companions(self) -> list[Path]:
         """The tokenizer, chat template and generation files that an exported model should keep."""
-        return [file for name in _COMPANIONS if (file := self._file(name))]
+        return [file for name in _COMPANIONS if (file := self.file(name))]
 
-    def _tokenizer_file(self, name: str) -> Path:
-        file = self._file(name)
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, fetched if need be, or None if it has no such file."""
+        if self.repository:
+            return self.repository.file(name)
+        file = self.config_file.parent / name
+        return file if file.is_file() else None
+
+    def _required(self, name: str, advice: str) -> Path:
+        file = self.file(name)
         if file is None:
-            raise self._lacks(name, "Text needs it; records of input_ids do not.")
+            raise self._lacks(name, advice)
         return file
 
     def _find_weights(self) -> tuple[Path, ...]:
@@ -98,23 +107,11 @@ class Source:
         )
 
     def _checkpoint(self, single: str, index: str) -> tuple[Path, ...]:
-        if file := self._file(single):
+        if file := self.file(single):
             return (file,)
-        if file := self._file(index):
-            return tuple(self._indexed(name, index) for name in indexed_files(file))
+        if file := self.file(index):
+            return tuple(self._required(name, f"{index} names it.") for name in indexed_files(file))
         return ()
-
-    def _indexed(self, name: str, index: str) -> Path:
-        file = self._file(name)
-        if file is None:
-            raise self._lacks(name, f"{index} names it.")
-        return file
-
-    def _file(self, name: str) -> Path | None:
-        if self.repository:
-            return self.repository.file(name)
-        file = self.config_file.parent / name
-        return file if file.is_file() else None
 
     def _lacks(self, what: str, advice: str) -> InputError:
         if self.repository and self.repository.cache_only:
@@ -162,7 +159,7 @@ def _local_config(path: str) -> Path | None:
 
 
 def _modelscope_config(name: str) -> Path | None:
-    root = Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope").expanduser().absolute()
+    root = expanded(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope")
     owner, _, model = name.rpartition("/")
     # Its versions keep models at different depths, and some write the dots of a name as three underscores.
     configs = (
