@@ -33,7 +33,7 @@ def value_in(folder):
 
 @pytest.mark.parametrize(("dtype", "file_bytes"), [("float32", 10**9), ("bfloat16", 1000)])
 def test_transformers_loads_the_export_with_its_overrides(tmp_path, monkeypatch, dtype, file_bytes):
-    monkeypatch.setattr(export, "MOST_FILE_BYTES", file_bytes)
+    monkeypatch.setattr(export, "_MOST_FILE_BYTES", file_bytes)
     sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "head_dim": 8}
     config = Qwen3Config(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1, dtype="float16", **sizes)
     settings = Settings(config.to_dict(), "config.json", {"num_hidden_layers": 2})

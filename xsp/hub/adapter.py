@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +11,14 @@ from numpy.typing import NDArray
 
 from xsp.errors import InputError
 from xsp.hub.adapter_experts import by_layer_and_kind, down_projections, in_stack
-from xsp.hub.adapter_names import CONFIG_FILE, PREFIX, WEIGHTS_FILE, modules_of, text_only
-from xsp.hub.adapter_options import read_options
+from xsp.hub.adapter_names import PREFIX, modules_of, text_only
+from xsp.hub.adapter_options import MERGE_ADVICE, read_options
+from xsp.hub.adapter_source import locate_adapter
 from xsp.hub.jsonfile import read_object
-from xsp.hub.remote import Repository
 from xsp.hub.weights import WeightReader
 from xsp.nn.model import Model
 from xsp.nn.router import Router
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # `default` is the adapter's name, which a state dict keeps and save_pretrained removes.
 _KEY = re.compile(r"(?P<module>.+)\.(?P<part>lora_A|lora_B|base_layer)(\.default)?\.weight")
 _MOST_LISTED = 3
@@ -80,7 +78,7 @@ class Adapter:
 
 def open_adapter(path: str, model: Model) -> Adapter:
     """The adapter in a folder or on the hub, for a `model` that has no LoRA yet."""
-    name, config, file = _locate(path)
+    name, config, file = locate_adapter(path)
     rank, written_alpha, alpha = read_options(read_object(config), str(config))
     weights = WeightReader([file], name)
     places, base_copies = _assign(weights, model, rank, name)
@@ -114,7 +112,7 @@ def _why_strange(keys: Sequence[str], routers: Collection[str]) -> str:
     if any(".lora_embedding_" in key for key in keys):
         return "xsp does not adapt embeddings"
     if any(key.partition(".lora_")[0] in routers for key in keys):
-        return "xsp does not adapt routers. Merge the adapter with PEFT, and give the result as model.path"
+        return f"xsp does not adapt routers. {MERGE_ADVICE}"
     return "they are not factors of a layer that xsp trains here"
 
 
@@ -135,45 +133,6 @@ def _is_idle(module: str, key: str, weights: WeightReader, model: Model) -> bool
         return second in weights.shapes and not weights.read(second).any()
     # A layer that model.overrides cut off, under either class's name.
     return any(model.spare(f"{name}.weight") for name in (module, module.replace("model.", "model.language_model.", 1)))
-
-
-def _locate(path: str) -> tuple[str, Path, Path]:
-    """The adapter's lasting name, its config and its weights."""
-    try:
-        folder = Path(path).expanduser().absolute()
-        if folder.name in (CONFIG_FILE, WEIGHTS_FILE):
-            folder = folder.parent
-        if folder.exists():
-            return str(folder), *_in_folder(folder)
-    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
-        raise InputError(f"lora.path: cannot open {path}: {error}") from None
-    if not _HUB_ID.fullmatch(path):
-        raise InputError(f"lora.path: there is no folder {folder}.")
-    try:
-        return path, *_on_hub(path)
-    except InputError as error:
-        raise InputError(f"lora.path: there is no folder {folder}. As a hub id: {error}") from None
-
-
-def _in_folder(folder: Path) -> tuple[Path, Path]:
-    if not (folder / CONFIG_FILE).is_file():
-        inner = next(iter(sorted(folder.glob(f"*/{CONFIG_FILE}"))), None)
-        advice = f" Did you mean {inner.parent}?" if inner else ""
-        raise InputError(f"{folder} is not a PEFT adapter: it has no {CONFIG_FILE}.{advice}")
-    if not (folder / WEIGHTS_FILE).is_file():
-        pickled = (folder / "adapter_model.bin").exists()
-        advice = " To convert adapter_model.bin, load it with PEFT and call save_pretrained." if pickled else ""
-        raise InputError(f"The adapter {folder} has no {WEIGHTS_FILE}.{advice}")
-    return folder / CONFIG_FILE, folder / WEIGHTS_FILE
-
-
-def _on_hub(name: str) -> tuple[Path, Path]:
-    config = Repository(name, "main").file(CONFIG_FILE)
-    # The cache names a snapshot's folder for its commit, so both files come from the same one.
-    weights = config and Repository(name, config.parent.name).file(WEIGHTS_FILE)
-    if not config or not weights:
-        raise InputError(f"{name} has no {WEIGHTS_FILE if config else CONFIG_FILE}.")
-    return config, weights
 
 
 def _some(names: Sequence[str]) -> str:

@@ -13,6 +13,8 @@ from xsp.hub.source import Source
 from xsp.nn.lora import Lora
 from xsp.nn.model import Model
 
+MERGE_ADVICE = "Merge the adapter with PEFT, and give the result as model.path"
+
 # Any other option is refused when it is on, so that one which PEFT adds later cannot be ignored by mistake.
 _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "lora_dropout"),
@@ -44,14 +46,9 @@ def read_options(values: Mapping[str, Any], origin: str) -> tuple[int, float, fl
         if name not in _UNDERSTOOD and value and value not in _HARMLESS.get(name, ())
     ]
     if lacking:
-        raise InputError(
-            f"{origin} uses what xsp's LoRA lacks: {'; '.join(lacking)}. "
-            "Merge the adapter with PEFT, and give the result as model.path."
-        )
+        raise InputError(f"{origin} uses what xsp's LoRA lacks: {'; '.join(lacking)}. {MERGE_ADVICE}.")
     # The defaults are PEFT's.
-    rank, alpha = options.size("r", 8), options.number("lora_alpha", 8)
-    if alpha <= 0:
-        raise options.refuse("lora_alpha", "it must be above 0")
+    rank, alpha = options.size("r", 8), options.above("lora_alpha", 0, 8)
     return rank, alpha, alpha * math.sqrt(rank) if options.flag("use_rslora", False) else alpha
 
 
@@ -62,8 +59,7 @@ def _refuse_unlike_stacks(options: Settings) -> None:
         raise options.refuse(
             "target_parameters",
             "of these xsp takes only the experts' down_proj. It adapts no router, and gives gate_proj and up_proj "
-            "factors of their own, where PEFT's gate_up_proj has one pair for both. "
-            "Merge the adapter with PEFT, and give the result as model.path",
+            f"factors of their own, where PEFT's gate_up_proj has one pair for both. {MERGE_ADVICE}",
         )
 
 

@@ -12,7 +12,7 @@ from xsp.hub.template import Template
 
 Span = tuple[int, int]
 
-MOST_MESSAGES = 2_000
+_MOST_MESSAGES = 2_000
 """A chat is rendered once for each answer, so the time grows with the square of its length."""
 _ROLES = ("system", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -87,8 +87,8 @@ def _is_trained(message: dict[str, Any]) -> bool:
 
 def _checked(chat: Chat, source: str) -> Chat:
     """Templates drop in silence what they do not know, so that is refused here."""
-    if len(chat) > MOST_MESSAGES:
-        raise InputError(f"the chat has {len(chat):,} messages, and may have at most {MOST_MESSAGES:,}.")
+    if len(chat) > _MOST_MESSAGES:
+        raise InputError(f"the chat has {len(chat):,} messages, and may have at most {_MOST_MESSAGES:,}.")
     if chat.tools and "tools" not in source:
         raise InputError("the chat has 'tools', which the model's chat template would leave out.")
     return Chat(list(_messages(chat, source)), chat.tools)

@@ -18,13 +18,10 @@ def model_digest(source: Source, weights: WeightReader | None, adapter: Adapter 
     """Of the config, and of the first row of some of the tensors: reading them all would take as long as loading."""
     config = {key: value for key, value in source.config.items() if key not in INCIDENTAL}
     digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
-    for reader in (weights, adapter and adapter.weights):
-        names = (
-            sorted(name for name, shape in reader.shapes.items() if len(shape) == 2 and name.endswith(".weight"))
-            if reader
-            else []
-        )
+    for reader in (weights, adapter.weights if adapter else None):
+        if reader is None:
+            continue
+        names = sorted(name for name, shape in reader.shapes.items() if len(shape) == 2 and name.endswith(".weight"))
         for name in names[:: len(names) // _SAMPLES + 1]:
-            assert reader
             digest.update(reader.read(name, (slice(0, 1), slice(None))).astype(np.float32).tobytes())
     return digest.hexdigest()

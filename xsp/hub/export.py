@@ -21,7 +21,7 @@ from xsp.hub.tensorfile import DTYPES, INDEX_FILE, SINGLE_FILE, Stored, make_hea
 Shapes = Mapping[str, tuple[int, ...]]
 Tensors = Iterable[tuple[str, NDArray[Any]]]
 
-MOST_FILE_BYTES = 4_000_000_000
+_MOST_FILE_BYTES = 4_000_000_000
 
 _CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 _COPY_BYTES = 16 << 20
@@ -115,7 +115,7 @@ def _share_out(slots: Mapping[str, _Slot]) -> dict[str, dict[str, _Slot]]:
     for name, slot in slots.items():
         # The format allows no padding, and readers that map a file need each tensor aligned to its dtype.
         misaligned = slot.size and used % slot.itemsize
-        if groups[-1] and (used + slot.size > MOST_FILE_BYTES or misaligned):
+        if groups[-1] and (used + slot.size > _MOST_FILE_BYTES or misaligned):
             groups.append({})
             used = 0
         groups[-1][name] = slot

@@ -112,7 +112,7 @@ def _kind(section: Settings) -> str:
 
 
 def _theta(settings: Settings, section: Settings, default: float) -> float:
-    theta = _above(1, section, "rope_theta", _above(1, settings, "rope_theta", default))
+    theta = section.above("rope_theta", 1, settings.above("rope_theta", 1, default))
     # Versions of transformers differ in which of these they read.
     for other in (settings.get("rope_theta"), settings.get("rope_parameters", {}).get("rope_theta")):
         if other is not None and other != theta:
@@ -123,25 +123,18 @@ def _theta(settings: Settings, section: Settings, default: float) -> float:
     return theta
 
 
-def _above(floor: float, settings: Settings, name: str, default: float | None = None) -> float:
-    value = settings.number(name, default)
-    if value <= floor:
-        raise settings.refuse(name, f"it must be above {floor:g}")
-    return value
-
-
 def _default(base: _Unscaled) -> Rope:
     return Rope(np.reciprocal(base.periods()), 1.0)
 
 
 def _linear(base: _Unscaled) -> Rope:
-    factor = _f32(_above(0, base.section, "factor"))
+    factor = _f32(base.section.above("factor", 0))
     return Rope((np.reciprocal(base.periods()) / factor).astype(_f32), 1.0)
 
 
 def _llama3(base: _Unscaled) -> Rope:
-    factor, original = _f32(_above(0, base.section, "factor")), base.original_length()
-    low = _above(0, base.section, "low_freq_factor")
+    factor, original = _f32(base.section.above("factor", 0)), base.original_length()
+    low = base.section.above("low_freq_factor", 0)
     high = base.section.number("high_freq_factor")
     if high < low:
         raise base.section.refuse("high_freq_factor", f"it must be at least low_freq_factor, {low:g}")
@@ -158,7 +151,7 @@ def _yarn(base: _Unscaled) -> Rope:
     if "factor" in base.section.values and base.section.get("factor") is None:
         factor = base.model.size("max_position_embeddings") / base.original_length()
     else:
-        factor = _above(0, base.section, "factor")
+        factor = base.section.above("factor", 0)
     periods, kept = base.periods(), _f32(1) - _yarn_ramp(base)
     frequencies = np.reciprocal(_f32(factor) * periods) * (_f32(1) - kept) + np.reciprocal(periods) * kept
     return Rope(frequencies.astype(_f32), *_yarn_scales(base.section, factor))
@@ -168,7 +161,7 @@ def _yarn_ramp(base: _Unscaled) -> Floats:
     """0 for pairs that turn more than beta_fast times in the original length, up to 1 below beta_slow times."""
 
     def pair(name: str, default: float) -> float:
-        turns = _above(0, base.section, name) if base.section.get(name) else default
+        turns = base.section.above(name, 0) if base.section.get(name) else default
         return base.dim * math.log(base.original_length() / (turns * 2 * math.pi)) / (2 * math.log(base.theta))
 
     low, high = pair("beta_fast", 32), pair("beta_slow", 1)
@@ -186,7 +179,7 @@ def _yarn_scales(section: Settings, factor: float) -> tuple[float, float]:
 
     mscale, all_dim = section.number("mscale", 0), section.number("mscale_all_dim", 0)
     usual = growth(mscale) / growth(all_dim) if mscale and all_dim else growth(1)
-    return _above(0, section, "attention_factor", usual), growth(all_dim)
+    return section.above("attention_factor", 0, usual), growth(all_dim)
 
 
 _SCALINGS: dict[str, tuple[Callable[[_Unscaled], Rope], tuple[str, ...]]] = {

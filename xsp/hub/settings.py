@@ -52,17 +52,11 @@ class Settings:
 
     def size(self, name: str, default: int | None = None) -> int:
         """A whole number from 1 up, which is required unless there is a default."""
-        value = self.get(name, default)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise self.refuse(name, "it must be a whole number from 1 up")
-        return value
+        return self._whole(name, 1, default)
 
     def count(self, name: str, default: int) -> int:
         """A size that may be 0."""
-        value = self.get(name, default)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-            raise self.refuse(name, "it must be a whole number from 0 up")
-        return value
+        return self._whole(name, 0, default)
 
     def optional_size(self, name: str, default: int | None = None) -> int | None:
         """A size that null turns off: only absence gives the default."""
@@ -76,6 +70,13 @@ class Settings:
         if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < math.inf:
             raise self.refuse(name, "it must be a number")
         return float(value)
+
+    def above(self, name: str, floor: float, default: float | None = None) -> float:
+        """A number that exceeds `floor`."""
+        value = self.number(name, default)
+        if value <= floor:
+            raise self.refuse(name, f"it must be above {floor:g}")
+        return value
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.get(name, default)
@@ -101,6 +102,12 @@ class Settings:
         problems = [*self._slips(), *self._unsupported(), *self._miscounted_layers()]
         if problems:
             raise InputError("\n".join(map(str, problems)))
+
+    def _whole(self, name: str, least: int, default: int | None) -> int:
+        value = self.get(name, default)
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise self.refuse(name, f"it must be a whole number from {least} up")
+        return value
 
     def _slips(self) -> list[InputError]:
         known = self._read | self._stored

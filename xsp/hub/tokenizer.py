@@ -101,8 +101,7 @@ class TextEncoder:
         extra = self._options.get("extra_special_tokens")
         tokens = {"eos_token": self._tokenizer.id_to_token(self.eos_id) or ""}
         for key, token in {**self._options, **(extra if isinstance(extra, dict) else {})}.items():
-            content = token.get("content") if isinstance(token, dict) else token
-            if key.endswith("_token") and isinstance(content, str):
+            if key.endswith("_token") and isinstance(content := _content(token), str):
                 tokens[key] = content
         controls = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
         return Answers(Template(source, str(file), tokens), [tokens["eos_token"], *controls])
@@ -119,8 +118,7 @@ class TextEncoder:
         )
 
     def _find_eos(self, file: Path, token: Any, model_ids: Any) -> int:
-        token = token.get("content") if isinstance(token, dict) else token
-        if token:
+        if token := _content(token):
             eos = self._tokenizer.token_to_id(str(token))
             if eos is None:
                 raise InputError(f"{file} does not have the eos_token {token!r} that tokenizer_config.json names.")
@@ -132,6 +130,11 @@ class TextEncoder:
                 "tokenizer_config.json, or eos_token_id in its config.json."
             )
         return eos
+
+
+def _content(token: Any) -> Any:
+    """A config gives a special token as its text, or as an object that has its options too."""
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _class_rules(description: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
