@@ -1,7 +1,5 @@
 """ChatGLM3: Llama with fused projections, and a rotary embedding that turns neighbours in half of each head."""
 
-import re
-
 from xsp.hub.rope import read_rope
 from xsp.hub.settings import Settings
 from xsp.nn.blocks import DecoderLayer, Embedding, Head
@@ -13,7 +11,7 @@ from xsp.nn.parameter import Parameter
 from xsp.nn.rotary import Rotary
 from xsp.nn.self_attention import AttentionSpec, SelfAttention
 from xsp.train.families import small_copy
-from xsp_models.llama import read_initial
+from xsp_models.llama import is_cut_off, read_initial
 
 _LAYERS = "transformer.encoder.layers"
 _INV_FREQ = "transformer.rotary_pos_emb.inv_freq"
@@ -47,8 +45,7 @@ def chatglm(settings: Settings) -> Model:
     _check_variant(settings)
     vocabulary, width, inner = map(settings.size, ("padded_vocab_size", "hidden_size", "ffn_hidden_size"))
     count, spec, initial = settings.size("num_layers"), _read_attention(settings), read_initial(settings)
-    if (eps := settings.number("layernorm_epsilon", 1e-5)) <= 0:
-        raise settings.refuse("layernorm_epsilon", "it must be above 0")
+    eps = settings.above("layernorm_epsilon", 0, 1e-5)
     _check_synonyms(settings)
     table = Parameter("transformer.embedding.word_embeddings.weight", (vocabulary, width), initial)
 
@@ -60,8 +57,7 @@ def chatglm(settings: Settings) -> Model:
         return DecoderLayer(name, width, eps, attention, mlp)
 
     def spare(name: str) -> bool:
-        cut_off = (found := re.match(rf"{re.escape(_LAYERS)}\.(\d+)\.", name)) and int(found[1]) >= count
-        return bool(cut_off) or name == _INV_FREQ
+        return is_cut_off(name, _LAYERS, count) or name == _INV_FREQ
 
     blocks = [
         Embedding(table),  # Unlike transformers' families, it trains the row of pad_token_id.

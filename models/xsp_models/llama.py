@@ -47,9 +47,7 @@ def read_attention(
 
 
 def read_eps(settings: Settings) -> float:
-    if (eps := settings.number("rms_norm_eps", 1e-6)) <= 0:
-        raise settings.refuse("rms_norm_eps", "it must be above 0")
-    return eps
+    return settings.above("rms_norm_eps", 0, 1e-6)
 
 
 def read_initial(settings: Settings) -> Initial:
@@ -77,10 +75,8 @@ def stack(
     """The embedding, the head, and between them layers of the two `sublayers` that go with a name and number."""
     settings.only("hidden_act", "silu", "swish")
     vocabulary, width, count = map(settings.size, ("vocab_size", "hidden_size", "num_hidden_layers"))
-    eps, table = (
-        read_eps(settings),
-        Parameter(f"{root}.embed_tokens.weight", (vocabulary, width), read_initial(settings)),
-    )
+    eps = read_eps(settings)
+    table = Parameter(f"{root}.embed_tokens.weight", (vocabulary, width), read_initial(settings))
     tied = settings.flag("tie_word_embeddings", False) if tied is None else tied
     copies = {"lm_head.weight": table.name} if tied else {}
 
@@ -89,8 +85,7 @@ def stack(
         return DecoderLayer(name, width, eps, *sublayers(name, number), centred=centred)
 
     def spare(name: str) -> bool:
-        cut_off = (found := re.match(rf"{re.escape(root)}\.layers\.(\d+)\.", name)) and int(found[1]) >= count
-        return bool(cut_off) or name in copies or name.endswith("rotary_emb.inv_freq")
+        return is_cut_off(name, f"{root}.layers", count) or name in copies or name.endswith("rotary_emb.inv_freq")
 
     blocks = [
         Embedding(table, _read_padding(settings, vocabulary)),
@@ -98,6 +93,12 @@ def stack(
         Head(RMSNorm(f"{root}.norm", width, eps, centred=centred), "lm_head", table, tied=tied),
     ]
     return Model(blocks, vocabulary, spare, copies)
+
+
+def is_cut_off(name: str, layers: str, count: int) -> bool:
+    """Whether a stored tensor is of a layer after the first `count`, as when model.overrides shortens a model."""
+    found = re.match(rf"{re.escape(layers)}\.(\d+)\.", name)
+    return found is not None and int(found[1]) >= count
 
 
 def _read_padding(settings: Settings, vocabulary: int) -> int | None:

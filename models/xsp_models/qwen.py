@@ -33,6 +33,8 @@ def _layers(settings: Settings, spec: AttentionSpec) -> list[AttentionSpec]:
         return [replace(spec, window=window if number >= full else None) for number in range(count)]
     if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise settings.refuse("layer_types", "it must be a list of full_attention and sliding_attention")
+    if len(kinds) != count:
+        raise settings.refuse("layer_types", f"it names {len(kinds)} layers, and num_hidden_layers is {count}")
     if window is None and "sliding_attention" in kinds:
         raise settings.refuse("layer_types", "sliding_attention needs use_sliding_window and a sliding_window")
     return [replace(spec, window=window if kind == "sliding_attention" else None) for kind in kinds]

@@ -20,11 +20,8 @@ def qwen3_moe(settings: Settings) -> Model:
     window = settings.optional_size("sliding_window", 4096)
     spec = replace(read_attention(settings, kv_heads=4), qkv_bias=bias, out_bias=bias, qk_norm_eps=read_eps(settings))
     spec = replace(spec, window=window if settings.flag("use_sliding_window", False) else None)
-    routing, step, plain = (
-        _read_routing(settings),
-        settings.size("decoder_sparse_step", 1),
-        settings.get("mlp_only_layers", []),
-    )
+    routing, step = _read_routing(settings), settings.size("decoder_sparse_step", 1)
+    plain = settings.get("mlp_only_layers", [])
     if not isinstance(plain, list) or any(type(number) is not int for number in plain):
         raise settings.refuse("mlp_only_layers", "it must be a list of layers' numbers")
     dense, inner = settings.size("intermediate_size", 6144), settings.size("moe_intermediate_size", 768)

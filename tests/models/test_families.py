@@ -98,6 +98,7 @@ def refusal_of_bfloat16(mesh):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types .* num_hidden_layers is 2"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(change, named):
