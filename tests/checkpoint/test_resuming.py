@@ -175,6 +175,16 @@ def test_moved_files_are_the_same_job(train, run, tmp_path):
     assert "already finished" in train(*paths).text
 
 
+def test_a_base_is_checked_though_the_adapter_that_the_run_began_from_is_gone(train, tmp_path):
+    assert train("lora.rank=2", "train.steps=1", f"output.dir={tmp_path}/first").status == 0
+    assert train(f"lora.path={tmp_path}/first/final", "train.steps=1").status == 0
+    shutil.rmtree(tmp_path / "first")
+    write_weights(other := shutil.copytree(tmp_path / "model", tmp_path / "other"), scale=0.2)
+    with pytest.raises(InputError, match="not the model that the run started from"):
+        export(str(tmp_path / "run"), str(tmp_path / "out"), merged=True, base=str(other))
+    export(str(tmp_path / "run"), str(tmp_path / "out"), merged=True, base=str(tmp_path / "model"))
+
+
 def test_an_automatic_batch_is_the_saved_one(train, run):
     assert_resumed(train("train.global_batch=auto", "train.micro_batch=3"), 3)
     assert json.loads((run / "run.json").read_text())["config"]["train.global_batch"] == 2

@@ -85,10 +85,11 @@ def test_peft_loads_the_adapter_whole_and_xsp_merges_it_and_starts_from_it(job, 
 
 
 def test_all_linear_takes_the_experts_and_leaves_the_router(job):
-    adapted = prepared([*job, f"model.path={deepseek()}", "lora.rank=2"]).model.adapted
+    adapted = prepared([*job, f"model.path={deepseek()}", "lora.rank=2"]).origin.model.adapted
     stored = load_file(deepseek() / "model.safetensors")
     assert set(adapted) == {name.removesuffix(".weight") for name in stored if "_proj" in name}
-    some = prepared([*job, f"model.path={deepseek()}", "lora={rank: 2, targets: [experts.*.up_proj]}"]).model.adapted
+    ups = "lora={rank: 2, targets: [experts.*.up_proj]}"
+    some = prepared([*job, f"model.path={deepseek()}", ups]).origin.model.adapted
     assert some == tuple(f"model.layers.1.mlp.experts.{number}.up_proj" for number in range(8))
     one = "lora={rank: 2, targets: [experts.0.up_proj]}"
     assert "all of a layer's experts or none" in refusal(prepared, [*job, f"model.path={deepseek()}", one])

@@ -7,17 +7,14 @@ from pathlib import Path
 from xsp.checkpoint.manifest import Manifest
 from xsp.checkpoint.parts import Saved
 from xsp.checkpoint.shelf import Shelf
-from xsp.config.schema import Config
 from xsp.errors import InputError
 from xsp.hub.adapter_names import CONFIG_FILE, WEIGHTS_FILE
-from xsp.hub.checkpoint import Checkpoint
 from xsp.hub.companions import companions_of
-from xsp.hub.digest import model_digest
 from xsp.hub.drafts import creating, require_vacant
 from xsp.hub.jsonfile import read_object
-from xsp.hub.source import Source, locate
+from xsp.hub.source import locate
 from xsp.hub.tensorfile import read_header
-from xsp.train.families import build_model
+from xsp.train.base import checked_base, recorded_base
 from xsp.train.folder import CHECKPOINTS, FINAL, RECORD, absolute, stored_config
 from xsp.train.merge import merge
 from xsp.train.record import Record
@@ -37,9 +34,8 @@ def export(run_dir: str, out_dir: str, *, merged: bool = False, base: str | None
     if not final.is_dir():
         _export_checkpoint(run, folder, report, base, merges=merges)
     elif merges:
-        if base:
-            _require_base(Record.read(run / RECORD), config, locate(base))
-        merge(config, final, folder, base)
+        source = checked_base(Record.read(run / RECORD), config, base) if base else recorded_base(config, final)
+        merge(config, source, final, folder)
     else:
         _require_whole(final, adapter=config.lora.rank > 0)
         with creating(folder) as draft:
@@ -56,34 +52,16 @@ def _export_checkpoint(run: Path, folder: Path, report: Report, base: str | None
     saved = Saved(newest)
     record = Record.of(saved.manifest.run)
     config = record.as_config(newest)
-    try:
-        source = locate(base or config.model.path)
-    except InputError as error:
-        raise InputError(f"{error}\nThat is the run's base model. If it has moved, name it with --base.") from None
-    source = source.fetch_weights() if config.model.init == "pretrained" else source
-    _require_base(record, config, source)
+    source = checked_base(record, config, base)
     origin = Origin(config, source, companions_of(source))
     report.say(f"The run has not finished, so this is its step {saved.manifest.step:,}.")
     if merges:
         with tempfile.TemporaryDirectory(prefix="xsp-") as temporary:
             write_saved(Path(temporary, FINAL), origin, saved)
-            merge(config, Path(temporary, FINAL), folder, base)
+            merge(config, source, Path(temporary, FINAL), folder)
         return
     with creating(folder) as draft:
         write_saved(draft, origin, saved)
-
-
-def _require_base(record: Record, config: Config, source: Source) -> None:
-    """A run that began from an adapter has that in its digest too, and the adapter may be gone."""
-    if not record.model_digest or config.lora.path:
-        return
-    pretrained = config.model.init == "pretrained"
-    weights = Checkpoint(source, build_model(source.settings(config.model.overrides))) if pretrained else None
-    if model_digest(source, weights, None) != record.model_digest:
-        raise InputError(
-            f"{source.name} is not the model that the run started from: its config or weights differ. Name that one "
-            "with --base."
-        )
 
 
 def _path(name: str, text: str) -> Path:

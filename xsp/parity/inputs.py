@@ -42,9 +42,9 @@ def hashes(job: Job) -> dict[str, str]:
     lora, moe = job.config.lora, job.config.moe.model_dump(exclude_defaults=True)
     dropout = [lora.dropout, job.config.train.seed] if lora.dropout else None
     # Only if they are used, so that a job without them still matches its records from before they existed.
-    optional = {"lora": lora.rank and [lora.rank, lora.alpha, dropout, job.model.adapted], "moe": moe}
+    optional = {"lora": lora.rank and [lora.rank, lora.alpha, dropout, job.origin.model.adapted], "moe": moe}
     return {name: _hash(value) for name, value in optional.items() if value} | {
-        "model": _hash(_essential(job.settings.values)),
+        "model": _hash(_essential(job.origin.settings.values)),
         "packs": packs.hexdigest(),
         "optimizer": _hash([optim.lr, optim.betas, optim.eps, optim.clip, optim.weight_decay]),
     }

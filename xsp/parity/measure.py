@@ -56,7 +56,7 @@ class _Watched(Block):
 
 class _Measurement:
     def __init__(self, job: Job, mesh: Mesh, dtype: str) -> None:
-        self._job, self._mesh, self._model = job, mesh, job.model
+        self._job, self._mesh, self._model = job, mesh, job.origin.model
         self._order, self._steps = chosen_steps(job)
         self._tokens = int(job.corpus.token_counts[self._order.packs(self._steps[0])].sum())
         self._stages = self._model.stages(mesh.grid)
@@ -124,7 +124,7 @@ class _Measurement:
         job, where = self._job, places.of_weights(self._model, START)
         pieces = self._model.pieces(self._mesh.grid, self._mesh.rank).values()
         shares = [share for piece in pieces if not piece.parameter.trains and (share := self._share(piece))]
-        stored = Checkpoint(job.source, self._model) if shares and job.pretrained else None
+        stored = Checkpoint(job.source, self._model) if shares and job.origin.pretrained else None
         for share in shares:
             values = (
                 share.load(lambda at: stored.read(at.name, at.box)) if stored else share.draw(job.config.train.seed)

@@ -15,6 +15,7 @@ from xsp.nn.model import Block, Model
 from xsp.plan import pace
 from xsp.train.rehearsal import Rehearsal, Visit
 from xsp.train.sharding import Sharding
+from xsp.train.troubles import LOADING
 
 Kinds = Mapping[Block, Block]
 """For each block of a model, the first one that is like it."""
@@ -99,7 +100,7 @@ class Sketch:
             costs[kind] = Cost(forward.kept - before, passings[kind], computing, *self._seconds(computing, entries))
             before = forward.kept
         update = visits["the update"]
-        most = max(passing(visits[place]) for place in ("loading", "the gradient's norm", "the update")) - sum(sums)
+        most = max(passing(visits[place]) for place in (LOADING, "the gradient's norm", "the update")) - sum(sums)
         return Costs(costs, most, self._travelling(update.entries) / max(sum(sums), 1), passings[cut.blocks[-2]])
 
     def memory(self, costs: Costs | None = None) -> list[int]:

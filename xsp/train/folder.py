@@ -38,6 +38,7 @@ class RunFolder:
     config: Config
     data_digest: str
     model_digest: str | None = ""
+    base_digest: str = ""
 
     @property
     def path(self) -> Path:
@@ -75,7 +76,8 @@ class RunFolder:
         return None
 
     def record(self, backend: str, versions: Mapping[str, str]) -> Record:
-        return Record(backend, dict(versions), self.data_digest, dotted(self.config), self.model_digest or "")
+        digests = self.model_digest or "", self.base_digest
+        return Record(backend, dict(versions), self.data_digest, dotted(self.config), *digests)
 
     def begin(self, backend: str, versions: Mapping[str, str], start: Path | None = None, step: int = 0) -> Path | None:
         """Start the run's files, on one rank, after the `step` of the checkpoint `start` if there is one.

@@ -12,18 +12,17 @@ from xsp.checkpoint.parts import Saved
 from xsp.comm.mesh import Mesh, join
 from xsp.config.schema import Config, ParallelConfig, ProfileConfig
 from xsp.data.corpus import Corpus, prepare
-from xsp.data.files import refuse_overlap
 from xsp.data.order import Order
 from xsp.errors import InputError
 from xsp.hub.adapter import Adapter
 from xsp.hub.checkpoint import Checkpoint
 from xsp.hub.companions import companions_of
 from xsp.hub.digest import model_digest
-from xsp.hub.settings import Settings
 from xsp.hub.source import Source, locate
 from xsp.layout.grid import Grid
 from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
+from xsp.train.evaluation import held_out_data, read_held_out
 from xsp.train.families import build_model
 from xsp.train.folder import absolute
 from xsp.train.record import dotted
@@ -48,6 +47,8 @@ class Job:
     held_out: Corpus | None = None
     model_digest: str | None = None
     """Known once the job has been `fetched`."""
+    base_digest: str = ""
+    """Then, if it has an adapter, that of the model without it."""
 
     @classmethod
     def prepare(cls, config: Config, grid: Grid) -> "Job":
@@ -56,16 +57,9 @@ class Job:
         model = build_model(source.settings(config.model.overrides))
         lora, adapter = settle_lora(config.lora, model)
         check_layout(with_lora(model, lora), config, grid)
-        tokenizer = cache(source.tokenizer)
-        if config.data.eval_path and isinstance(config.data.path, str):
-            refuse_overlap(config.data.path, config.data.eval_path)
+        tokenizer, apart = cache(source.tokenizer), held_out_data(config)
+        held_out = read_held_out(apart, config.data, model.vocabulary, tokenizer) if apart else None
         corpus = prepare(config.data, vocabulary=model.vocabulary, tokenizer=tokenizer, seed=config.train.seed)
-        held_out = None
-        if config.data.eval_path:
-            data = config.data.model_copy(update={"path": config.data.eval_path, "shuffle": False})
-            held_out = prepare(data, vocabulary=model.vocabulary, tokenizer=tokenizer, seed=0)
-        elif config.train.eval_every:
-            raise InputError("train.eval_every is set, but data.eval_path is not, so there is nothing to evaluate.")
         order = Order.of(config, len(corpus), grid.dp)
         check_profile(config.profile, order.steps, grid.world)
         overlong, resume = config.data.overlong, config.train.resume
@@ -90,30 +84,17 @@ class Job:
         return cls(settled, grid, source, corpus, adapter=adapter, held_out=held_out)
 
     @property
-    def settings(self) -> Settings:
-        return self.origin.settings
-
-    @property
     def origin(self) -> Origin:
         return Origin(self.config, self.source, self.companions)
-
-    @property
-    def model(self) -> Model:
-        """With LoRA applied. It is built anew each time."""
-        return self.origin.model
 
     @property
     def order(self) -> Order:
         return Order.of(self.config, len(self.corpus), self.grid.dp)
 
-    @property
-    def pretrained(self) -> bool:
-        return self.origin.pretrained
-
     def fetched(self) -> "Job":
         """This job with the rest of the model's files on disk, and its weights' names and shapes checked."""
-        source, model, stored = self.source, self.model, None
-        if self.pretrained:
+        source, model, stored = self.source, self.origin.model, None
+        if self.origin.pretrained:
             source = source.fetch_weights()
             stored = Checkpoint(source, model)
         if self.adapter:
@@ -123,6 +104,7 @@ class Job:
             source=source,
             companions=companions_of(source),
             model_digest=model_digest(source, stored, self.adapter),
+            base_digest=model_digest(source, stored, None) if self.adapter else "",
         )
 
     def join(self) -> Mesh:
@@ -139,9 +121,9 @@ class Job:
         return join(partial(grid_of, parallel), timeout=train.timeout, deterministic=train.deterministic, facts=facts)
 
     def trainer(self, mesh: Mesh, dtype: str, model: Model | None = None, saved: Saved | None = None) -> Trainer:
-        """At the job's starting point. `model` stands in for `self.model`, and must have the same parameters."""
-        model = model or self.model
-        stored = Checkpoint(self.source, model) if self.pretrained else None
+        """At the job's starting point. `model` stands in for its own, and must have the same parameters."""
+        model = model or self.origin.model
+        stored = Checkpoint(self.source, model) if self.origin.pretrained else None
         return Trainer(model, mesh, self.config, dtype, stored, self.adapter, saved)
 
     def save(self, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Adds an adapter into its base model's weights, with NumPy alone and one tensor at a time."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.config.schema import Config, LoraConfig
-from xsp.errors import InputError, XspError
+from xsp.errors import XspError
 from xsp.hub.adapter import Adapter
-from xsp.hub.adapter_names import CONFIG_FILE
 from xsp.hub.checkpoint import Checkpoint
 from xsp.hub.companions import companions_of
 from xsp.hub.drafts import creating
 from xsp.hub.export import write_model
-from xsp.hub.jsonfile import read_object
 from xsp.hub.settings import Settings
-from xsp.hub.source import Source, locate
+from xsp.hub.source import Source
 from xsp.hub.tensorfile import DTYPES, FP8
 from xsp.hub.weights import WeightReader
 from xsp.nn.model import Model
@@ -31,9 +29,8 @@ _BAND_ELEMENTS = 4 << 20
 _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 
 
-def merge(config: Config, final: Path, folder: Path, base: str | None = None) -> None:
-    """Writes the model that the run of `config` trained. `base` is where its base model is now, if that has moved."""
-    source = locate(base) if base else _recorded_base(config, final)
+def merge(config: Config, source: Source, final: Path, folder: Path) -> None:
+    """Writes the model that the run of `config` trained, given its base and its adapter."""
     settings = source.settings(config.model.overrides)
     model = build_model(settings)
     _, adapter = settle_lora(LoraConfig(path=str(final)), model)
@@ -105,23 +102,6 @@ class _Merged:
                 band[:] = band.astype(np.float32) + second[start : start + rows] @ first * scale
             if not np.isfinite(band).all():
                 raise XspError(f"Merged, {module}.weight is not finite in {weight.dtype}, so nothing was written.")
-
-
-def _recorded_base(config: Config, final: Path) -> Source:
-    """A hub's model at the commit that was trained on, though there may be a newer one."""
-    try:
-        source = locate(config.model.path)
-    except InputError as error:
-        raise InputError(f"{error}\nThat is the run's base model. If it has moved, name it with --base.") from None
-    revision = read_object(final / CONFIG_FILE).get("revision")
-    if not source.repository or revision in (None, source.repository.revision):
-        return source
-    repository = replace(source.repository, revision=revision)
-    if not (file := repository.file("config.json")):
-        raise InputError(
-            f"The run trained on {source.name} at {revision}, which is not to be had. Name it with --base."
-        )
-    return Source(source.name, read_object(file), file, repository)
 
 
 def _untied(config: Mapping[str, Any]) -> dict[str, Any]:

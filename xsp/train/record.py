@@ -43,12 +43,15 @@ class Record:
     """Every setting, by its dotted key."""
     model_digest: str = ""
     """Empty if it is not known, and then the model counts by its path."""
+    base_digest: str = ""
+    """With `lora.path`, whose adapter is part of `model_digest` and may be gone by the export: the model's alone."""
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Record":
         """A key that came after the record was written has its default."""
         config = _defaults() | fields["config"]
-        return cls(fields["backend"], fields["versions"], fields["data_digest"], config, fields.get("model_digest", ""))
+        digests = fields.get("model_digest", ""), fields.get("base_digest", "")
+        return cls(fields["backend"], fields["versions"], fields["data_digest"], config, *digests)
 
     @classmethod
     def read(cls, file: Path, advice: str = "") -> "Record":

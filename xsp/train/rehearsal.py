@@ -16,7 +16,7 @@ from xsp.layout.launch import Launch
 from xsp.layout.pack import Pack
 from xsp.nn.model import Model
 from xsp.train.trainer import Trainer
-from xsp.train.troubles import ACTIVATIONS
+from xsp.train.troubles import ACTIVATIONS, LOADING
 
 _SHAPES = Registry(
     "backend",
@@ -74,7 +74,7 @@ class Rehearsal(Listener):
     visits: list[Visit] = field(default_factory=list)
     _usage: Usage = field(default_factory=Usage)
     _trainer: Trainer | None = None
-    _current: Visit = field(default_factory=lambda: Visit("loading", 0, {}, 0, 0, [], []))
+    _current: Visit = field(default_factory=lambda: Visit(LOADING, 0, {}, 0, 0, [], []))
 
     @classmethod
     def of(cls, backend: Backend, grid: Grid, rank: int) -> "Rehearsal":

@@ -53,7 +53,7 @@ class Report:
             print(f"xsp: warning: {text}", file=sys.stderr, flush=True)
 
     @contextmanager
-    def progress(self, steps: int, done: int = 0) -> Iterator[Callable[[Metrics], None]]:
+    def progress(self, steps: int, done: int) -> Iterator[Callable[[Metrics], None]]:
         """Gives the function to call after each step."""
         pace = _Pace(steps)
         if not self._console.is_interactive or self._console.quiet:

@@ -26,7 +26,7 @@ from xsp.train.families import build_model
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run started from, with its weights on disk."""
+    """What a run starts from."""
 
     config: Config
     source: Source
@@ -38,6 +38,7 @@ class Origin:
 
     @property
     def model(self) -> Model:
+        """With LoRA applied. It is built anew each time."""
         return with_lora(build_model(self.settings), self.config.lora)
 
     @property

@@ -4,38 +4,31 @@ import logging
 import platform
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from importlib import metadata
 
-import numpy as np
-
+from xsp.api.machine import package_version
 from xsp.checkpoint.parts import Saved
 from xsp.comm.mesh import Mesh
 from xsp.comm.together import together
 from xsp.comm.watch import Watch
-from xsp.data.corpus import Corpus
-from xsp.data.order import Order
-from xsp.errors import InputError, StopError, XspError
-from xsp.layout.pack import Pack
-from xsp.layout.peaks import peak_flops
+from xsp.errors import InputError, StopError
 from xsp.train.claim import claimed
-from xsp.train.flops import Flops
+from xsp.train.evaluation import held_out_loss
 from xsp.train.folder import METRICS, PROFILE, TENSORBOARD, RunFolder
 from xsp.train.job import Job, settle
-from xsp.train.report import Metrics, Report, adaptation, layout
+from xsp.train.report import Report, adaptation, layout
 from xsp.train.result import write_result
 from xsp.train.saving import Saver
 from xsp.train.schedule import Schedule
+from xsp.train.stepper import Stepper
 from xsp.train.tensorboard import begin_events
 from xsp.train.trainer import Trainer
-from xsp.train.troubles import ACTIVATIONS, is_out_of_memory, memory_cures, require_finite
+from xsp.train.troubles import LOADING, explaining_memory
 from xsp.words import counted
 
 _RECORDED_PACKAGES = ("xsp", "numpy", "tokenizers")
-_LOADING = "loading"
 
 
 def run(job: Job, abort: Callable[[str | None], None]) -> None:
@@ -54,19 +47,19 @@ class _Run:
         self.job, self.mesh, self.leads = job, mesh, mesh.rank == 0
         self.dtype = mesh.backend.choose_dtype(job.config.train.dtype)
         self.config = settle(job.config, train={"dtype": self.dtype})
-        self.order, self.token_counts = job.order, job.corpus.token_counts
-        self.schedule = Schedule.of(self.config.optim, self.order.steps)
-        self.model = job.model
-        self.folder = RunFolder(self.config, job.corpus.digest, job.model_digest)
-        self.origin = mesh.backend.name, _versions(mesh)
-        self.saver = Saver(self.folder.shelf, mesh, self.folder.record(*self.origin), self.config.output.keep)
+        self.order, self.model = job.order, job.origin.model
+        self.folder = RunFolder(self.config, job.corpus.digest, job.model_digest, job.base_digest)
+        self.software = mesh.backend.name, _versions(mesh)
+        self.saver = Saver(self.folder.shelf, mesh, self.folder.record(*self.software), self.config.output.keep)
         self.report = Report(silent=not self.leads)
         self.stopping = threading.Event()
-        self.flops, self.peak = Flops.of(self.model), peak_flops(mesh.backend.device.card_name, self.dtype)
         self.plot: Callable[[dict[str, float]], None] = lambda line: None
 
     def complete(self) -> None:
-        with claimed(self.folder.path, self.mesh, self.config.train.timeout, self.report.warn), self._explaining():
+        with (
+            claimed(self.folder.path, self.mesh, self.config.train.timeout, self.report.warn),
+            explaining_memory(self.mesh, self.config),
+        ):
             self._introduce()
             together(self.mesh, self._check_again if self.leads else str)
             saved = self.saver.find(self.config.train.resume, self.report.warn)
@@ -77,7 +70,7 @@ class _Run:
         if self.config.profile.steps:
             self.report.say(f"The traces are in {self.folder.path / PROFILE}")
         self.report.say(f"Finished. {self.folder.whereabouts}")
-        if self.config.lora.rank and (self.config.model.overrides or not self.job.pretrained):
+        if self.config.lora.rank and (self.config.model.overrides or not self.job.origin.pretrained):
             self.report.say("Its base is not the model as stored, so PEFT would load another. Use xsp export --merge.")
 
     def _check_again(self) -> None:
@@ -99,13 +92,13 @@ class _Run:
             raise InputError(f"{start} is past the end of this job, which has {counted(self.order.steps, 'step')}.")
         if saved:
             saved.require(self.model.trained_shapes)
-        self.mesh.record.move(_LOADING)
+        self.mesh.record.move(LOADING)
         trainer = self.job.trainer(self.mesh, self.dtype, self.model, saved)
 
         def begin() -> None:
             if start:
                 self.report.say(f"Resuming after step {step:,}, from {start}")
-            if self.leads and (aside := self.folder.begin(*self.origin, start, step)):
+            if self.leads and (aside := self.folder.begin(*self.software, start, step)):
                 moved = "What came after that step" if start else "Starting again. The earlier run"
                 self.report.say(f"{moved} is now in {aside}")
             if self.leads and self.config.output.tensorboard:
@@ -118,12 +111,14 @@ class _Run:
 
     def _train(self, trainer: Trainer, done: int) -> None:
         steps, every = self.order.steps, self.config.train.eval_every
+        stepper = Stepper(trainer, self.model, self.job.corpus, self.order)
+        schedule = Schedule.of(self.config.optim, steps)
         with self.report.progress(steps, done) as show:
             for step in range(done + 1, steps + 1):
                 with self._tracing(step):
-                    metrics, stops = self._step(trainer, step)
+                    metrics, stops = stepper.take(step, schedule.rate(step), self.stopping.is_set)
                 if self.job.held_out and (step == steps or (every and step % every == 0 and not stops)):
-                    metrics = replace(metrics, eval_loss=self._evaluate(trainer, self.job.held_out))
+                    metrics = replace(metrics, eval_loss=held_out_loss(trainer, self.job.held_out, self.order))
                 saves = stops or bool(self.config.output.save_every and step % self.config.output.save_every == 0)
                 if self.leads:
                     line = {key: value for key, value in asdict(metrics).items() if value is not None}
@@ -145,19 +140,6 @@ class _Run:
             signal.signal(signal.SIGTERM, before)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            place, state = self.mesh.record.place, ("optimizer", "gradients", "weights")
-            cures = memory_cures(self.config, *(state if place == _LOADING else (ACTIVATIONS, *state)))
-            raise XspError(
-                f"Rank {self.mesh.rank} ran out of memory at {place}. Try {cures}. xsp plan shows what a rank holds."
-            ) from error
-
-    @contextmanager
     def _tracing(self, step: int) -> Iterator[None]:
         """Starting and writing a trace are slow. The barriers keep that out of the metrics and of the time-out."""
         mesh, profile = self.mesh, self.config.profile
@@ -171,56 +153,6 @@ class _Run:
             yield
         mesh.barrier()
 
-    def _step(self, trainer: Trainer, step: int) -> tuple[Metrics, bool]:
-        """Also gives whether any rank has been told to stop."""
-        mesh = self.mesh
-        start, sent_before = time.perf_counter(), mesh.bytes_sent
-        packs, rate = self.order.packs(step), self.schedule.rate(step)
-        tokens, targets = int(self.token_counts[packs].sum()), int(self.job.corpus.target_counts[packs].sum())
-        micro_batches = self._micro_batches(self.job.corpus, self.order, step)
-        data_seconds = time.perf_counter() - start
-        with mesh.waits.measure() as waited:
-            result = trainer.step(micro_batches, targets, rate)
-            require_finite(result, step, trainer, self.model)
-            own = mesh.backend.device.peak_memory(), mesh.bytes_sent - sent_before, self.stopping.is_set()
-            usage = mesh.gather_numbers(own)
-        seconds = time.perf_counter() - start
-        metrics = Metrics(
-            step=step,
-            loss=result.loss,
-            grad_norm=result.grad_norm,
-            lr=rate,
-            tokens=tokens,
-            targets=targets,
-            seconds=seconds,
-            compute_seconds=seconds - waited.seconds - data_seconds,
-            wait_seconds=waited.seconds,
-            data_seconds=data_seconds,
-            peak_memory=int(usage[:, 0].max()),
-            bytes_sent=int(usage[:, 1].sum()),
-            tokens_per_second=tokens / seconds,
-            mfu=self._mfu(packs, targets, seconds),
-        )
-        return metrics, bool(usage[:, 2].any())
-
-    def _mfu(self, packs: list[int], targets: int, seconds: float) -> float | None:
-        """All cards are taken to be like rank 0's."""
-        if not (self.leads and self.peak):
-            return None
-        bounds, firsts = self.job.corpus.bounds, self.job.corpus.first_bounds
-        lengths = np.concatenate([np.diff(bounds[firsts[n] : firsts[n + 1] + 1]) for n in packs])
-        return self.flops.step(lengths, targets) / (seconds * self.peak * self.mesh.grid.world)
-
-    def _evaluate(self, trainer: Trainer, corpus: Corpus) -> float:
-        """The mean over all of its targets."""
-        order = replace(self.order, pack_count=len(corpus), seed=None)
-        order = replace(order, steps=order.steps_per_epoch)
-        sums = (trainer.evaluate(self._micro_batches(corpus, order, step)) for step in range(1, order.steps + 1))
-        return sum(sums) / int(corpus.target_counts.sum())
-
-    def _micro_batches(self, corpus: Corpus, order: Order, step: int) -> list[Pack]:
-        return [Pack.join([corpus[n] for n in numbers]) for numbers in order.micro_batches(step, self.mesh.index("dp"))]
-
     def _export(self, trainer: Trainer) -> None:
         self.mesh.record.move("the export")
         tensors = trainer.export()
@@ -233,12 +165,5 @@ class _Run:
 
 
 def _versions(mesh: Mesh) -> dict[str, str]:
-    packages = {name: _version(name) for name in _RECORDED_PACKAGES}
+    packages = {name: package_version(name) or "unknown" for name in _RECORDED_PACKAGES}
     return {**packages, "python": platform.python_version(), **mesh.backend.versions}
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:  # as in a checkout that is not installed
-        return "unknown"

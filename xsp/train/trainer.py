@@ -69,8 +69,9 @@ class Trainer:
         self.updates = saved.manifest.updates if saved else 0
         self._loads: dict[str, Ints] = {}
         self.optimizer = Optimizer(model, self.mesh, dtype, read, sharding)
-        for bucket in self.optimizer.buckets if saved else ():
-            bucket.restore(*(partial(_read_saved, saved, kind) for kind in (MEAN, SQUARE)))
+        if saved:
+            for bucket in self.optimizer.buckets:
+                bucket.restore(*(partial(_read_saved, saved, kind) for kind in (MEAN, SQUARE)))
 
     def step(self, micro_batches: Sequence[Pack], total_targets: int, rate: float) -> StepResult:
         """One update. A step with no targets, or whose loss or gradient is not finite, changes nothing."""
@@ -153,8 +154,7 @@ def check_layout(model: Model, config: Config, grid: Grid) -> Sharding:
     return Sharding.of(config.parallel, grid)
 
 
-def _read_saved(saved: Saved | None, kind: str, parameter: Parameter, at: Stored) -> NDArray[Any]:
-    assert saved is not None
+def _read_saved(saved: Saved, kind: str, parameter: Parameter, at: Stored) -> NDArray[Any]:
     return saved.read(kind, at.name, at.box)
 
 

@@ -1,12 +1,14 @@
 """Saying why a step failed: where values ceased to be finite, and what would make room in memory."""
 
-import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from xsp.api.ops import Tensor
+from xsp.comm.mesh import Mesh
 from xsp.config.schema import Config
 from xsp.errors import XspError
 from xsp.nn.model import Model
@@ -14,6 +16,8 @@ from xsp.train.bucket import Bucket
 from xsp.train.trainer import StepResult, Trainer
 
 ACTIVATIONS = "activations"
+LOADING = "loading"
+"""The place of a rank that is making its weights and their state."""
 _NO_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|memory not enough|"
     r"allocate (device )?memory failed|bad_alloc",
@@ -25,26 +29,15 @@ def require_finite(result: StepResult, step: int, trainer: Trainer, model: Model
     """`result` is the same on all ranks, so they all search, and all stop."""
     if all(map(math.isfinite, result)):
         return
-    order = {name: number for number, name in enumerate(model.parameters)}
-    buckets = trainer.optimizer.buckets
-    own = [
-        min(
-            (name for bucket in buckets for name in _not_finite(bucket, bucket.master)),
-            key=order.__getitem__,
-            default="",
-        ),
-        max(
-            (name for bucket in buckets for name in _not_finite(bucket, bucket.gradient)),
-            key=order.__getitem__,
-            default="",
-        ),
-    ]
-    weights, gradients = zip(*map(json.loads, trainer.mesh.world.gather_text(json.dumps(own))), strict=True)
-    if any(weights):
-        cause = f"The first weight that is not finite is {min(filter(None, weights), key=order.__getitem__)}."
-    elif any(gradients):
-        first = max(filter(None, gradients), key=order.__getitem__)
-        cause = f"In backward, the first gradient that is not finite is that of {first}."
+    names, buckets = list(model.parameters), trainer.optimizer.buckets
+    order = {name: number for number, name in enumerate(names)}
+    weights = [order[name] for bucket in buckets for name in _not_finite(bucket, bucket.master)]
+    gradients = [order[name] for bucket in buckets for name in _not_finite(bucket, bucket.gradient)]
+    found = trainer.mesh.gather_numbers([min(weights, default=len(names)), max(gradients, default=-1)])
+    if (first := int(found[:, 0].min())) < len(names):
+        cause = f"The first weight that is not finite is {names[first]}."
+    elif (last := int(found[:, 1].max())) >= 0:
+        cause = f"In backward, the first gradient that is not finite is that of {names[last]}."
     else:
         cause = "Every gradient is finite, but too large to add up."
     raise XspError(
@@ -59,6 +52,21 @@ def _not_finite(bucket: Bucket, share: Tensor) -> list[str]:
     places = held.own.start + np.flatnonzero(~np.isfinite(held.mesh.ops.to_numpy(share)))
     found = np.unique(np.searchsorted(np.cumsum([piece.size for piece in held.pieces]), places, "right"))
     return [held.pieces[number].name for number in found if number < len(held.pieces)]
+
+
+@contextmanager
+def explaining_memory(mesh: Mesh, config: Config) -> Iterator[None]:
+    """Turn a lack of memory into a message that names the place, and the settings that would help there."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        place, state = mesh.record.place, ("optimizer", "gradients", "weights")
+        cures = memory_cures(config, *(state if place == LOADING else (ACTIVATIONS, *state)))
+        raise XspError(
+            f"Rank {mesh.rank} ran out of memory at {place}. Try {cures}. xsp plan shows what a rank holds."
+        ) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
