@@ -197,3 +197,29 @@ def test_memory_is_judged_on_the_fullest_pack_though_the_first_are_short(check, 
 def test_gradients_count_as_gradients(check):
     problem = only_problem(check("llama", "model.overrides.intermediate_size=8000000", "--target", "a100"))
     assert "gradients 0 B" not in problem
+
+
+@pytest.mark.parametrize(
+    ("arguments", "degrees"),
+    [
+        (["llama", "parallel.tp=5", "--world", "12"], "model, tp can be 1, 2, 4."),
+        (["llama", "parallel={dp: 2, tp: 3}", "--world", "6"], "with dp left to auto, tp can be 1, 2."),
+        (["deepseek_v3", "parallel={dp: 6, ep: 4}"], "model, ep can be 1, 2."),
+    ],
+)
+def test_refused_degrees_come_with_those_that_suit_both_the_ranks_and_the_model(check, arguments, degrees):
+    status, report = check(*arguments)
+    assert (status, report["problems"][-1].endswith(degrees)) == (2, True), report
+
+
+def test_held_out_data_is_checked_as_training_would(check, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_records(data / "train.jsonl", [{"input_ids": [1, 2, 3]}])
+    held_out = f"data.eval_path={data / 'eval.jsonl'}"
+    assert "data.eval_path is not" in check("llama", "train.eval_every=2")[1]["problems"][0]
+    status, report = check("llama", held_out)
+    assert (status, "data.eval_path is not checked" in report["warnings"][1]) == (0, True)
+    write_records(data / "eval.jsonl", [{"input_ids": [1, 2, 3]}])
+    assert "holds out" in check("llama", held_out, f"data.path={data}")[1]["problems"][0]
+    write_records(data / "eval.jsonl", [{"input_ids": [1, 2, 999]}])
+    assert "999" in check("llama", held_out)[1]["problems"][0]

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from typing import TypeVar
 
 import numpy as np
 
+from xsp.check.degrees import working_degrees
 from xsp.check.target import Target
 from xsp.config.load import load_leniently
 from xsp.config.schema import Config
 from xsp.data.corpus import Corpus, absent, is_present, prepare
+from xsp.data.documents import Encoder
 from xsp.data.order import Order
 from xsp.errors import InputError
 from xsp.hub.source import Source, locate
@@ -20,6 +22,7 @@ from xsp.layout.pack import Pack, pack
 from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
 from xsp.train.balance import check_balance
+from xsp.train.evaluation import held_out_data, read_held_out
 from xsp.train.families import build_model
 from xsp.train.folder import absolute, unwritable
 from xsp.train.job import check_profile, grid_of
@@ -104,7 +107,8 @@ def examine(arguments: Sequence[str], world: int | None, target_name: str | None
     config, notes = loaded
     found.warnings += notes
     dtype = target and found.attempt(partial(_dtype, config, target))
-    grid = found.attempt(partial(grid_of, config.parallel, config.parallel.ranks(world)))
+    world = config.parallel.ranks(world)
+    grid = found.attempt(partial(grid_of, config.parallel, world))
     source = found.attempt(partial(locate, config.model.path))
     built = source and found.attempt(partial(_model, config, source))
     if grid:
@@ -112,12 +116,16 @@ def examine(arguments: Sequence[str], world: int | None, target_name: str | None
     if not source or not built:
         return None
     config, model = built
-    found.attempt(partial(check_balance, config.moe, model))
     for degrees in [grid] if grid else _one_at_a_time(config):
         found.attempt(partial(model.check, degrees))
+    if working := working_degrees(config.parallel, world, model):
+        found.problems[-1] += f"\n{working}"
+    found.attempt(partial(check_balance, config.moe, model))
     if obstacle := unwritable(absolute(config.output.dir)):
         found.warnings.append(f"On this machine, {obstacle}")
-    corpus = found.attempt(partial(_corpus, config, model, source, found))
+    tokenizer = cache(source.tokenizer)
+    corpus = found.attempt(partial(_corpus, config, model, tokenizer, found))
+    found.attempt(partial(_try_held_out, config, model, tokenizer, found))
     if found.problems or not (grid and target and dtype):
         return None
     subject = Subject(config, grid, source, model, _fitted(target, grid), dtype, corpus)
@@ -143,13 +151,22 @@ def _one_at_a_time(config: Config) -> list[Grid]:
     return [Grid(tp=parallel.tp), Grid(dp=parallel.ep, ep=parallel.ep), Grid(pp=parallel.pp, pp_layers=layers)]
 
 
-def _corpus(config: Config, model: Model, source: Source, found: Findings) -> Corpus | None:
+def _corpus(config: Config, model: Model, tokenizer: Callable[[], Encoder], found: Findings) -> Corpus | None:
     data = config.data
     if data.path != _ABSENT and is_present(data):
-        return prepare(data, vocabulary=model.vocabulary, tokenizer=source.tokenizer, seed=config.train.seed)
+        return prepare(data, vocabulary=model.vocabulary, tokenizer=tokenizer, seed=config.train.seed)
     cause = "data.path is not set" if data.path == _ABSENT else f"There is no data at {' or '.join(absent(data))}"
     found.warnings.append(f"{cause}, so this assumes full packs, each one document of {data.seq_len:,} tokens.")
     return None
+
+
+def _try_held_out(config: Config, model: Model, tokenizer: Callable[[], Encoder], found: Findings) -> None:
+    data = held_out_data(config)
+    if data and is_present(data):
+        # Training files that are absent can overlap with nothing.
+        read_held_out(data, config.data if is_present(config.data) else data, model.vocabulary, tokenizer)
+    elif data:
+        found.warnings.append(f"There is no data at {data.path}, so data.eval_path is not checked.")
 
 
 def _fitted(target: Target, grid: Grid) -> Target:

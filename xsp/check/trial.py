@@ -28,11 +28,12 @@ def rehearse_ranks(
         return {}
     if mismatch := first_mismatch({rank: rehearsal.entries for rank, rehearsal in rehearsals.items()}):
         found.problems.append(mismatch)
-    heaviest, fullest = {}, subject.fullest()
-    if subject.target.memory and max(len(pack) for own in packs.values() for pack in own) < len(fullest) * _FULL:
-        firsts = {subject.grid.index("pp", rank): rank for rank in reversed(ranks)}.values()
-        heaviest = _rehearsed(subject, dict.fromkeys(firsts, [fullest] * min(subject.micro_batches, most)), found)
-    _judge_memory(subject, heaviest or rehearsals, found)
+    if room := subject.target.memory:
+        heaviest, fullest = {}, subject.fullest()
+        if max(len(pack) for own in packs.values() for pack in own) < len(fullest) * _FULL:
+            firsts = {subject.grid.index("pp", rank): rank for rank in reversed(ranks)}.values()
+            heaviest = _rehearsed(subject, dict.fromkeys(firsts, [fullest] * min(subject.micro_batches, most)), found)
+        _judge_memory(subject, room, heaviest or rehearsals, found)
     return rehearsals
 
 
@@ -73,10 +74,9 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}{where}"
 
 
-def _judge_memory(subject: Subject, rehearsals: dict[int, Rehearsal], found: Findings) -> None:
-    room = subject.target.memory
+def _judge_memory(subject: Subject, room: int, rehearsals: dict[int, Rehearsal], found: Findings) -> None:
     rank, peak = max(((rank, own.peak) for rank, own in rehearsals.items()), key=lambda at: sum(at[1].memory.values()))
-    if room is None or (total := sum(peak.memory.values())) <= room * _TIGHT:
+    if (total := sum(peak.memory.values())) <= room * _TIGHT:
         return
     kinds = ", ".join(f"{kind} {size_text(size)}" for kind, size in peak.memory.items())
     cure = memory_cures(subject.config, max(peak.memory, key=peak.memory.__getitem__))
