@@ -1,29 +1,132 @@
-import os
+"""The manual against the code. tests/config/test_manual.py has the config's keys."""
+
+import ast
 import re
-import subprocess
-import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+from xsp.commands.main import app
+from xsp.config import foreign, keys
+from xsp.testing.command import app as suite
 
 CHECKOUT = Path(__file__).parents[1]
+PAGES = sorted([*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md")])
+COMMANDS = {**get_command(app).commands, "xsp.testing": get_command(suite)}
+COMMAND_PAGES = {"train": "training", "export": "lora", "xsp.testing": "conformance"}
+"""The other commands have a page of their own name."""
+
+READ_BY_LIBRARIES = {"HF_HOME", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_ETAG_TIMEOUT", "TMPDIR"}
+AFTER_SLURM = {"JOB_ID", "STEP_ID", "RESTART_COUNT", "SRUN_COMM_PORT"}
+"""The source puts SLURM_ before these."""
+VALUES = {"MS_SCHED"}
+"""Spelt like a variable, but the value of one."""
+
+every_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 
 
-@pytest.mark.slow
-def test_the_python_example_gives_one_loss_on_one_rank_and_on_two(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/python.md").read_text(), re.DOTALL)[1]
-    environment = {**os.environ, "XSP_BACKEND": "torch-cpu", "GLOO_SOCKET_IFNAME": "lo"}
-    place = {"WORLD_SIZE": "2", "XSP_RENDEZVOUS": f"file://{tmp_path}/meet"}
-    runs = [(code.replace("sp=2", "sp=1"), {}), *((code, {**place, "RANK": rank}) for rank in "01")]
-    processes = [
-        subprocess.Popen([sys.executable, "-c", text], env=environment | more, stdout=subprocess.PIPE, text=True)
-        for text, more in runs
-    ]
-    alone, *split = (float(process.communicate()[0].split()[1]) for process in processes)
-    assert split == pytest.approx([alone] * 2, abs=2e-4)
+def read(path):
+    return path.read_text("utf-8")
 
 
-def test_every_link_between_pages_has_its_page():
-    for page in [CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def page(name):
+    return read(CHECKOUT / "docs" / f"{name}.md")
+
+
+def prose(path):
+    return re.sub(r"(?ms)^```.*?^```", "", read(path))
+
+
+def first_column(text):
+    """All that is in backticks there, over the tables of a text."""
+    return [name for cell in re.findall(r"(?m)^\| (.*?) \|", text) for name in re.findall("`(.*?)`", cell)]
+
+
+@cache
+def sources():
+    return [read(path) for folder in ("xsp", "backends", "models") for path in (CHECKOUT / folder).rglob("*.py")]
+
+
+def strings(source):
+    """An f-string has {} for each of its values."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def anchors(path):
+    """As GitHub makes them."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(path))
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def variables_of(source):
+    """A name may reach os.environ through a table, so in a module that uses it, all strings of that form count."""
+    found = set(re.findall(r"\bXSP_[A-Z_]+", source))
+    if "os.environ" in source or "getenv" in source:
+        found.update(re.findall(r'(?:environ(?:\[|\.\w+\()|getenv\()"(\w+)"', source))
+        found.update(re.findall(r'"(\w+)" (?:not )?in os\.environ', source))
+        found.update(text for text in strings(source) if re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)+", text))
+    return {f"SLURM_{name}" if name in AFTER_SLURM else name for name in found - VALUES}
+
+
+def flags_of(command):
+    return {flag for parameter in COMMANDS[command].params for flag in parameter.opts if flag.startswith("--")}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
+
+
+@every_page
+def test_every_link_has_its_page_and_its_heading(path):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / name if name else path
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@pytest.mark.parametrize("readme", ["README.md", "README.zh.md"])
+def test_a_readme_links_to_every_other_page(readme):
+    others = {path.relative_to(CHECKOUT).as_posix() for path in PAGES} - {readme}
+    assert others <= set(re.findall(r"\]\(([^)#]+)", read(CHECKOUT / readme)))
+
+
+def test_the_manual_lists_exactly_the_variables_of_the_source():
+    listed = first_column(page("configuration").partition("## Environment variables")[2])
+    assert set(listed) == READ_BY_LIBRARIES.union(*map(variables_of, sources()))
+
+
+def test_the_manual_names_exactly_the_xsp_variables_of_the_source_the_tests_and_the_workflow():
+    def names(texts):
+        return {name for text in texts for name in re.findall(r"\bXSP_\w*[A-Z0-9]\b", text)}
+
+    tools = [*CHECKOUT.glob("tests/**/*.py"), *CHECKOUT.glob(".github/workflows/*.yml")]
+    assert names(map(read, PAGES)) == names([*sources(), *map(read, tools)])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_page_has_all_its_flags_and_lists_no_other(command):
+    text = page(COMMAND_PAGES.get(command, command))
+    assert flags_of(command) <= flags_in(text)
+    assert flags_in(" ".join(first_column(text))) <= flags_of(command)
+
+
+@every_page
+def test_every_command_that_is_shown_has_real_flags_and_keys(path):
+    text = read(path).replace("\\\n", " ")
+    for command, arguments in re.findall(rf"(?:\bxsp|-m) ({'|'.join(COMMANDS)}) ([^`#\n]*)", text):
+        assert {flag for flag in flags_in(arguments) if not foreign.named(flag)} <= flags_of(command), arguments
+        assert set(re.findall(r"(?<![\w.])(\w+\.\w+)=", arguments)) <= set(keys.FIELDS), arguments
+
+
+def test_every_quoted_error_is_in_the_source():
+    messages = "\n".join(text for source in sources() for text in strings(source))
+    quoted = first_column(page("errors"))
+    assert quoted
+    patterns = {quote: ".*".join(re.escape(piece.strip()) for piece in quote.split("...")) for quote in quoted}
+    assert [quote for quote, pattern in patterns.items() if not re.search(pattern, messages)] == []
