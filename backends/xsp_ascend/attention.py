@@ -1,7 +1,7 @@
 """Attention within the limits of CANN's FlashAttentionScore."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,11 +14,12 @@ from xsp.layout.segments import Segments
 from xsp_ascend.calls import MASK_SIZE, AttentionCall, SparseMode, band, batches
 from xsp_ascend.statistics import Statistics
 
-MOST_DOCUMENTS = 1024
-MOST_HEADS = 256
 MOST_MINDSPORE_TOKENS = 2**19
-WIDTH_STEP = 16
-WIDEST_HEAD = 512
+
+_MOST_DOCUMENTS = 1024
+_MOST_HEADS = 256
+_WIDTH_STEP = 16
+_WIDEST_HEAD = 512
 """MindSpore's limit. torch_npu documents 768, but one rule keeps the two backends on the same path."""
 
 
@@ -32,8 +33,6 @@ class _Batch(NamedTuple):
 class AscendAttention(Kernels, ABC):
     operators: Mapping[str, str]
     """The framework's name for the operator of each kernel, by the name under which `used` lists that kernel."""
-    sparse_modes: Collection[int] = tuple(SparseMode)
-    """Those that the framework takes with packed documents."""
     most_tokens = 2**20
     """Queries, or keys, in one call."""
 
@@ -99,7 +98,7 @@ class AscendAttention(Kernels, ABC):
 
     def _fused_width(self, q: Tensor, v: Tensor, segments: Segments) -> int:
         """The head width to pad to, or 0 if the operator cannot take these."""
-        width = int(-(-max(q.shape[2], v.shape[2]) // WIDTH_STEP) * WIDTH_STEP)
+        width = int(-(-max(q.shape[2], v.shape[2]) // _WIDTH_STEP) * _WIDTH_STEP)
         if obstacle := self._obstacle(q, width, segments):
             self.explain("attention", f"{obstacle}, so the portable kernel runs")
             return 0
@@ -110,23 +109,21 @@ class AscendAttention(Kernels, ABC):
     def _obstacle(self, q: Tensor, width: int, segments: Segments) -> str | None:
         if self.ops.dtype(q) not in ("bfloat16", "float16"):
             return f"the fused operator is not used for {self.ops.dtype(q)}"
-        if width > WIDEST_HEAD:
-            return f"CANN takes heads of width {WIDEST_HEAD} at most"
-        if q.shape[1] > MOST_HEADS:
-            return f"CANN takes {MOST_HEADS} heads at most"
+        if width > _WIDEST_HEAD:
+            return f"CANN takes heads of width {_WIDEST_HEAD} at most"
+        if q.shape[1] > _MOST_HEADS:
+            return f"CANN takes {_MOST_HEADS} heads at most"
         if max(np.diff(segments.query_bounds).max(), np.diff(segments.key_bounds).max()) > self.most_tokens:
             return f"CANN takes documents of {self.most_tokens:,} tokens at most"
-        if (mode := band(segments)[0]) not in self.sparse_modes:
-            return f"{self.operators['attention']} has no {mode.name.lower()} mode for packed documents"
         return None
 
     def _batches(self, segments: Segments, heads: int, scale: float) -> list[_Batch]:
         planned = self._planned.setdefault(segments, {})
         if (heads, scale) not in planned:
-            cuts = batches(segments, MOST_DOCUMENTS, self.most_tokens)
+            cuts = batches(segments, _MOST_DOCUMENTS, self.most_tokens)
             planned[heads, scale] = [self._batch(*bounds, heads, scale, segments) for bounds in cuts]
         if len(planned[heads, scale]) > 1:
-            limits = f"{MOST_DOCUMENTS:,} documents or {self.most_tokens:,} tokens"
+            limits = f"{_MOST_DOCUMENTS:,} documents or {self.most_tokens:,} tokens"
             self.explain("attention", f"a pack of more than {limits} is split into several calls")
         return planned[heads, scale]
 

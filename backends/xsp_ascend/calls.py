@@ -9,8 +9,9 @@ import numpy as np
 from xsp.api.ops import Tensor
 from xsp.layout.segments import Segments
 
-UNLIMITED = 2**31 - 1
 MASK_SIZE = 2048
+
+_UNLIMITED = 2**31 - 1
 
 
 class SparseMode(IntEnum):
@@ -42,9 +43,9 @@ def band(segments: Segments) -> tuple[SparseMode, int, int]:
     behind = keys if segments.behind is None else min(int(segments.behind), keys)
     ahead = queries if segments.ahead is None else min(int(segments.ahead), queries)
     if behind >= keys - 1 and ahead == 0:
-        return SparseMode.CAUSAL, UNLIMITED, 0
+        return SparseMode.CAUSAL, _UNLIMITED, 0
     if behind >= keys - 1 and ahead >= queries - 1:
-        return SparseMode.FULL, UNLIMITED, UNLIMITED
+        return SparseMode.FULL, _UNLIMITED, _UNLIMITED
     return SparseMode.BAND, behind, ahead
 
 

@@ -3,11 +3,9 @@
 from xsp.api import machine
 from xsp.errors import InputError
 
-UNKNOWN = "unknown"
-
 
 def installed_version() -> str:
-    return machine.cann_version() or UNKNOWN
+    return machine.cann_version() or "unknown"
 
 
 def require(version: str, backend: str) -> None:

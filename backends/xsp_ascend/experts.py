@@ -7,10 +7,11 @@ from xsp.api.ops import Tensor
 from xsp.layout.shard import Ints
 from xsp_ascend.kernels import AscendKernels
 
-MOST_EXPERTS = 1024
-MOST_FEATURES = 2**16 - 1
 BY_ROWS, BY_TERMS = 0, 2
 """CANN's group types: the groups cut the result's rows, or the axis that is summed over."""
+
+_MOST_EXPERTS = 1024
+_MOST_FEATURES = 2**16 - 1
 
 
 class AscendExperts(AscendKernels):
@@ -25,8 +26,8 @@ class AscendExperts(AscendKernels):
         ops, (experts, *features) = self.ops, weight_EOC.shape
         limits = {
             "this release of the framework has no operator for the gradient": self.groups_by_terms,
-            f"CANN takes {MOST_EXPERTS:,} experts at most": experts <= MOST_EXPERTS,
-            f"CANN takes {MOST_FEATURES:,} features at most": max(features) <= MOST_FEATURES,
+            f"CANN takes {_MOST_EXPERTS:,} experts at most": experts <= _MOST_EXPERTS,
+            f"CANN takes {_MOST_FEATURES:,} features at most": max(features) <= _MOST_FEATURES,
             # With one feature, strides cannot tell a matrix from its transpose.
             "CANN needs two features or more": min(features) > 1,
             "input and weight need one dtype": ops.dtype(x_RC) == ops.dtype(weight_EOC),

@@ -5,8 +5,7 @@ import os
 
 from xsp.errors import InputError
 
-REDUCIBLE = ("float32", "bfloat16", "float16", "int8", "int16", "int32", "int64")
-
+_REDUCIBLE = ("float32", "bfloat16", "float16", "int8", "int16", "int32", "int64")
 _CONNECT_SECONDS = 120, 7200
 _EXEC_SECONDS = 1, 2**31 - 1
 """0 would mean no time-out."""
@@ -25,5 +24,5 @@ def make_deterministic() -> None:
 
 
 def require_reducible(collective: str, dtype: str) -> None:
-    if dtype not in REDUCIBLE:
-        raise InputError(f"{collective}: HCCL cannot sum {dtype}. Cast to one of {', '.join(REDUCIBLE)}.")
+    if dtype not in _REDUCIBLE:
+        raise InputError(f"{collective}: HCCL cannot sum {dtype}. Cast to one of {', '.join(_REDUCIBLE)}.")

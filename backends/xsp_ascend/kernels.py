@@ -10,8 +10,6 @@ from typing import NamedTuple
 from xsp.api.ops import FLOATS, Ops, Tensor, Tensors
 from xsp_ascend.attention import AscendAttention
 
-WIDEST_ROTARY = 894
-MOST_ROTARY_HEADS = 999
 MINDSPORE_OPERATORS = {
     "attention": "FlashAttentionScore",
     "attention_backward": "FlashAttentionScoreGrad",
@@ -23,6 +21,9 @@ MINDSPORE_OPERATORS = {
     "adamw": "AdamW",
 }
 """Here, since a check on shapes alone names them where there is no MindSpore."""
+
+_WIDEST_ROTARY = 894
+_MOST_ROTARY_HEADS = 999
 
 
 class _Tables(NamedTuple):
@@ -79,8 +80,8 @@ class AscendKernels(AscendAttention):
     def rotary(self, x_THD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
         ops, shape = self.ops, tuple(x_THD.shape)
         limits = {
-            f"CANN takes heads of width {WIDEST_ROTARY} at most": shape[2] <= WIDEST_ROTARY,
-            f"CANN takes {MOST_ROTARY_HEADS} heads at most": shape[1] <= MOST_ROTARY_HEADS,
+            f"CANN takes heads of width {_WIDEST_ROTARY} at most": shape[2] <= _WIDEST_ROTARY,
+            f"CANN takes {_MOST_ROTARY_HEADS} heads at most": shape[1] <= _MOST_ROTARY_HEADS,
         }
         if not self._takes("rotary", x_THD, limits):
             return super().rotary(x_THD, cos_T1D, sin_T1D)

@@ -21,9 +21,8 @@ from xsp_mindspore.ascend_ops import AscendOps
 from xsp_mindspore.device import MindSporeDevice, warm_up
 from xsp_mindspore.transport import HcclTransport
 
-NAME = "mindspore-ascend"
-DTYPES = ("bfloat16", "float32")
-
+_NAME = "mindspore-ascend"
+_DTYPES = ("bfloat16", "float32")
 _OLDER_CHIPS = ("ascend910", "ascend310", "ascend310b", "ascend310p")
 """bfloat16 and the fused operators came with the 910B."""
 
@@ -32,7 +31,7 @@ def load(launch: Launch) -> Backend:
     """With several ranks this makes no tensor, since MindSpore must connect them first."""
     cards = _count_cards()
     versions = {"mindspore": ms.__version__, "cann": cann.installed_version()}
-    cann.require(versions["cann"], NAME)
+    cann.require(versions["cann"], _NAME)
     _take_card(launch, cards)
     ops = AscendOps()
     if launch.world == 1:
@@ -42,11 +41,11 @@ def load(launch: Launch) -> Backend:
         return HcclTransport(ops, launch, timeout) if launch.world > 1 or dist.is_initialized() else None
 
     if MSContext.get_instance().get_ascend_soc_version() in _OLDER_CHIPS:
-        return Backend(NAME, ops, Kernels(ops), AscendDevice(("float32",)), join, versions)
-    return Backend(NAME, ops, MindSporeKernels(ops), AscendDevice(DTYPES), join, versions)
+        return Backend(_NAME, ops, Kernels(ops), _AscendDevice(("float32",)), join, versions)
+    return Backend(_NAME, ops, MindSporeKernels(ops), _AscendDevice(_DTYPES), join, versions)
 
 
-class AscendDevice(MindSporeDevice, Card):
+class _AscendDevice(MindSporeDevice, Card):
     hardware = ASCEND_910B
     activities = ("CPU", "NPU")
 
@@ -107,4 +106,4 @@ def _take_own_card(local_rank: int, cards: int) -> None:
 
 
 def _no_device(why: str) -> NoDeviceError:
-    return NoDeviceError(f"The backend {NAME} cannot run: {why}. XSP_BACKEND=mindspore-cpu needs no NPU.")
+    return NoDeviceError(f"The backend {_NAME} cannot run: {why}. XSP_BACKEND=mindspore-cpu needs no NPU.")

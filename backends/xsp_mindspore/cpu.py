@@ -27,10 +27,10 @@ def load(launch: Launch) -> Backend:
 
         return BridgedTransport(ops, launch, timeout)
 
-    return Backend("mindspore-cpu", ops, Kernels(ops), CpuDevice(("float32",)), join, {"mindspore": ms.__version__})
+    return Backend("mindspore-cpu", ops, Kernels(ops), _CpuDevice(("float32",)), join, {"mindspore": ms.__version__})
 
 
-class CpuDevice(MindSporeDevice):
+class _CpuDevice(MindSporeDevice):
     def refill(self, x: Tensor, values: Tensor) -> None:
         x.untyped_storage().resize_(x.nbytes)
         x.asnumpy()[...] = values.asnumpy()  # `copy_` has a scalar argument, which is never freed.

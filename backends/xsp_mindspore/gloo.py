@@ -11,7 +11,7 @@ from xsp.layout.launch import Launch
 from xsp_torch.transport import TorchTransport
 
 
-class BridgedCommunicator(Communicator):
+class _BridgedCommunicator(Communicator):
     """Both frameworks see the same memory through NumPy, so nothing is copied on the way."""
 
     def __init__(self, ops: Ops, gloo: Communicator) -> None:
@@ -43,7 +43,7 @@ class BridgedTransport(Transport):
 
     def connect(self, groups: Sequence[Sequence[int]]) -> Communicator | None:
         own = self._gloo.connect(groups)
-        return own and BridgedCommunicator(self._ops, own)
+        return own and _BridgedCommunicator(self._ops, own)
 
     def close(self) -> None:
         self._gloo.close()

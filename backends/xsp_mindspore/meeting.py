@@ -82,7 +82,7 @@ def _read_port(note: Path) -> int:
 
 def _torchrun_port() -> int:
     """torchrun's agent keeps MASTER_PORT for a store of its own, which MindSpore cannot talk to."""
-    text = os.environ["MASTER_PORT"]
+    text = os.environ.get("MASTER_PORT", "")
     if not text.isdecimal():
         raise InputError(f"MASTER_PORT must be a whole number, not {text!r}.")
     return int(text) + (os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")

@@ -22,7 +22,7 @@ _numbers = itertools.count()
 """MindSpore knows a group by a name that is unique in the process. All ranks draw these in the same order."""
 
 
-class MintCommunicator(Communicator):
+class _MintCommunicator(Communicator):
     """The plain calls, for buffers that are not empty."""
 
     def __init__(self, group: str, size: int) -> None:
@@ -90,9 +90,8 @@ class HcclTransport(Transport):
                 # Not `new_group`, which names a group after its ranks, so that two lanes would share one communicator.
                 communication.create_group(name, [*map(int, ranks)])
                 self._groups.append(name)
-                own = HcclCommunicator(
-                    MintCommunicator(name, len(ranks)), self._ops, len(ranks), ranks.index(self.rank)
-                )
+                plain = _MintCommunicator(name, len(ranks))
+                own = HcclCommunicator(plain, self._ops, len(ranks), ranks.index(self.rank))
         return own
 
     def close(self) -> None:

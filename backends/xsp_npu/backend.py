@@ -30,7 +30,7 @@ def load(launch: Launch) -> Backend:
     # Cards before the 910B have neither bfloat16 nor the packed attention.
     if not torch.npu.is_bf16_supported():
         raise NoDeviceError(f"The backend torch-npu needs an Ascend 910B or later, not {torch.npu.get_device_name()}.")
-    device = NpuDevice(("bfloat16", "float32"), ops.device)
+    device = _NpuDevice(("bfloat16", "float32"), ops.device)
     kernels = NpuKernels(ops)
     kernels.groups_by_terms = TorchVersion(versions["torch_npu"]) >= "2.7.1"  # Its release candidates are too early.
     return Backend("torch-npu", ops, kernels, device, partial(join, ops), versions)
@@ -41,7 +41,7 @@ def _cann_version() -> str:
     return str(torch_npu.npu.utils.get_cann_version()) or cann.installed_version()
 
 
-class NpuDevice(TorchCard):
+class _NpuDevice(TorchCard):
     kind = "npu"
     hardware = ASCEND_910B
     activities = ("CPU", "NPU")

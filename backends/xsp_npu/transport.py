@@ -11,16 +11,16 @@ from xsp_ascend import hccl
 from xsp_ascend.communicator import HcclCommunicator
 from xsp_torch.transport import TorchCommunicator, TorchTransport
 
-WATCHDOG_DELAY = 30.0
+_WATCHDOG_DELAY = 30.0
 """torch_npu's watchdog waits this much longer than HCCL, whose own time-out then logs which peer was late."""
 
 
 def join(ops: Ops, launch: Launch, timeout: float) -> Transport | None:
     hccl.set_timeouts(timeout)
-    return HcclTransport(ops, launch, timeout + WATCHDOG_DELAY) if launch.world > 1 or dist.is_initialized() else None
+    return _HcclTransport(ops, launch, timeout + _WATCHDOG_DELAY) if launch.world > 1 or dist.is_initialized() else None
 
 
-class HcclTransport(TorchTransport):
+class _HcclTransport(TorchTransport):
     def __init__(self, ops: Ops, launch: Launch, timeout: float) -> None:
         super().__init__("hccl", launch, timeout)
         self._ops = ops

@@ -103,11 +103,8 @@ def backward(
     delta_TH = (dout_THE.float() * out_THE).sum(2)
     q_KRD, dout_KRE, k_KSD = (_by_head(x, kv_heads) for x in (q_THD * scale, dout_THE, k_SKD))
     shifted_q = _with_shift(q_KRD, -_by_head(lse_TH, kv_heads) - _DEPTH)
-    shifted_dout, k_ones, v_ones = (
-        _with_shift(dout_KRE, -_by_head(delta_TH, kv_heads)),
-        _with_ones(k_SKD),
-        _with_ones(v_SKE),
-    )
+    shifted_dout = _with_shift(dout_KRE, -_by_head(delta_TH, kv_heads))
+    k_ones, v_ones = _with_ones(k_SKD), _with_ones(v_SKE)
     dq, dk = torch.zeros_like(q_KRD, dtype=torch.float32), torch.zeros_like(k_KSD, dtype=torch.float32)
     dv = dk.new_zeros((*dk.shape[:2], v_SKE.shape[2]))
     for rows, blocks in _blocks(segments, len(q_THD), group):

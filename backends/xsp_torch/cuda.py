@@ -35,11 +35,11 @@ def load(launch: Launch) -> Backend:
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
     kernels = CudaKernels(ops, generation) if modern else TorchKernels(ops)
-    device = CudaDevice(("bfloat16", "float32") if modern else ("float32",), ops.device)
+    device = _CudaDevice(("bfloat16", "float32") if modern else ("float32",), ops.device)
     return Backend("torch-cuda", ops, kernels, device, partial(TorchTransport.join, "nccl"), versions)
 
 
-class CudaDevice(TorchCard):
+class _CudaDevice(TorchCard):
     kind = "cuda"
     hardware = A100
     activities = ("CPU", "CUDA")

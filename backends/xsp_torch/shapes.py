@@ -25,18 +25,22 @@ from xsp_torch.ops import TorchOps
 
 
 def load(launch: Launch, kernels: Callable[[Ops], Kernels] | None = None) -> Backend:
-    ops = ShapeOps("meta")
+    ops = _ShapeOps("meta")
     return Backend(
         "torch-shapes",
         ops,
         (kernels or _Cpu)(ops),
-        ShapeDevice(("bfloat16", "float32")),
+        _ShapeDevice(("bfloat16", "float32")),
         lambda launch, _: RecordingTransport(ops, launch.rank, launch.world),
         {"torch": str(torch.__version__)},
     )
 
 
-class ShapeDevice(TorchDevice):
+def load_portable(launch: Launch) -> Backend:
+    return load(launch, ShapeKernels)
+
+
+class _ShapeDevice(TorchDevice):
     _meter = Meter(Usage())
 
     def metered(self, usage: Usage) -> AbstractContextManager[object]:
@@ -58,11 +62,7 @@ class ShapeDevice(TorchDevice):
         self._meter.count(x)
 
 
-def load_portable(launch: Launch) -> Backend:
-    return load(launch, ShapeKernels)
-
-
-class ShapeOps(TorchOps):
+class _ShapeOps(TorchOps):
     holds_values = False
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:

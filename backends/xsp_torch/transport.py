@@ -13,7 +13,7 @@ from xsp.api.ops import Tensor
 from xsp.api.transport import Communicator, Pending, Transport
 from xsp.layout.launch import Launch
 
-MEETING_SECONDS = 3600.0
+_MEETING_SECONDS = 3600.0
 """How long ranks wait for each other at the start, when some may still be downloading or tokenising."""
 
 
@@ -40,7 +40,7 @@ class TorchCommunicator(Communicator):
         return _pending(work, out)
 
 
-class GlooCommunicator(TorchCommunicator):
+class _GlooCommunicator(TorchCommunicator):
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         """gloo's own reduces the whole buffer on every rank, which sends twice as much."""
         rows = [x.shape[0] // self.size] * self.size
@@ -72,7 +72,7 @@ class TorchTransport(Transport):
         self._groups: list[Any] = []
         self._owns_default = not dist.is_initialized()
         if self._owns_default:
-            meeting = timedelta(seconds=max(timeout, MEETING_SECONDS))
+            meeting = timedelta(seconds=max(timeout, _MEETING_SECONDS))
             method, store = _meeting_place(launch, meeting)
             dist.init_process_group(library, method, meeting, world_size=launch.world, rank=launch.rank, store=store)
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
@@ -93,7 +93,7 @@ class TorchTransport(Transport):
         return own
 
     def communicator(self, group: Any) -> Communicator:
-        return (GlooCommunicator if self._library == "gloo" else TorchCommunicator)(group)
+        return (_GlooCommunicator if self._library == "gloo" else TorchCommunicator)(group)
 
     def close(self) -> None:
         if self._library == "gloo" and torch.__version__ < (2, 13):
