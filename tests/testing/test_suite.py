@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from tests.testing.conformance import failures
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops
 from xsp.api.transport import Communicator
 from xsp.layout.grid import SEQUENCE
-from xsp.testing.suite import failures
 
 
 def watched_failures(mesh):

@@ -43,7 +43,7 @@ def place(ops: Ops, values: Array, dtype: str, layout: str = "contiguous") -> Te
 
 
 def expect(ops: Ops, what: str, found: Tensor, expected: Array, dtype: str, precision: str | None = None) -> None:
-    """`found` must be of `dtype`, and as close as `precision` allows, which is by default that dtype."""
+    """`found` must be of `dtype`, and as close as `precision` allows: a dtype, by default that one, or "exact"."""
     require(tuple(found.shape) == expected.shape, f"{what} has shape {list(found.shape)}, not {list(expected.shape)}")
     require(ops.dtype(found) == dtype, f"{what} is {ops.dtype(found)}, not {dtype}")
     error, allowed = relative_error(ops.to_numpy(found), expected), TOLERANCES.get(precision or dtype, 0.0)

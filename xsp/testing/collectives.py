@@ -6,13 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from xsp.api.ops import Tensor
 from xsp.comm import collectives
 from xsp.comm.mesh import Mesh
 from xsp.layout.grid import SEQUENCE
 from xsp.testing.check import LAYOUTS, Array, Check, draw, expect, place, require
 
-Map = Callable[[list[Array]], list[Array]]
+_Map = Callable[[list[Array]], list[Array]]
 """From every rank's input to every rank's output, along the last axis."""
 
 _COUNTS: dict[str, Callable[[Array, Array], Array]] = {
@@ -35,11 +34,11 @@ def _collective(call: str, pattern: str, dtype: str, layout: str, mesh: Mesh) ->
     ops, group = mesh.ops, mesh.group(SEQUENCE)
     me, counts = group.index, _COUNTS[pattern](*np.indices([group.size] * 2))
     sizes = counts[-1].tolist()
-    gather, scatter = _gather, partial(_scatter, sizes)
-    cases: dict[str, tuple[list[int], list[object], Map, Map]] = {
+    scatter = partial(_scatter, sizes)
+    cases: dict[str, tuple[list[int], list[object], _Map, _Map]] = {
         "all_reduce": (sizes[-1:] * group.size, [], _reduce, _reduce),
-        "all_gather": (sizes, [sizes, 1], gather, scatter),
-        "reduce_scatter": ([sum(sizes)] * group.size, [sizes, 1], scatter, gather),
+        "all_gather": (sizes, [sizes, 1], _gather, scatter),
+        "reduce_scatter": ([sum(sizes)] * group.size, [sizes, 1], scatter, _gather),
         "all_to_all": (
             counts.sum(1).tolist(),
             [counts[me].tolist(), counts[:, me].tolist(), 1],
@@ -50,7 +49,7 @@ def _collective(call: str, pattern: str, dtype: str, layout: str, mesh: Mesh) ->
     columns, arguments, there, back = cases[call]
     xs = [draw([3, size], dtype, rank) for rank, size in enumerate(columns)]
     dys = [draw(y.shape, dtype, rank, 1) for rank, y in enumerate(there(xs))]
-    x: Tensor = place(ops, xs[me], dtype, layout)
+    x = place(ops, xs[me], dtype, layout)
     (y,), pullback = ops.vjp(lambda x: [getattr(collectives, call)(x, group, *arguments)], [x])
     (dx,) = pullback([place(ops, dys[me], dtype, layout)])
     expect(ops, "the result", y, there(xs)[me], dtype)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from xsp.comm.mesh import Mesh
-from xsp.testing.check import LAYOUTS, Array, Check, draw, expect, litter, place, require
+from xsp.testing.check import Array, Check, draw, expect, litter, place, require
 
 
 class _Product(NamedTuple):
     counts: list[int]
     outputs: int = 8
     inputs: int = 16
-    layout: str = LAYOUTS[0]
+    layout: str = "contiguous"
     frozen: bool = False
 
 
@@ -74,7 +74,7 @@ def _released_weight(dtype: str, mesh: Mesh) -> None:
     expect(ops, "the rows' gradient", dx, new[1:].reshape(16, 16), dtype)
 
 
-def _choose(scores: Array, groups: int, chosen_groups: int, mesh: Mesh, layout: str = LAYOUTS[0]) -> Array:
+def _choose(scores: Array, groups: int, chosen_groups: int, mesh: Mesh, layout: str = "contiguous") -> Array:
     found = mesh.kernels.choose_experts(place(mesh.ops, scores, "float32", layout), _CHOSEN, groups, chosen_groups)
     require(isinstance(found, np.ndarray) and found.dtype == np.int64, "the choices are no NumPy array of int64")
     require(found.shape == (len(scores), _CHOSEN), f"the choices have shape {list(found.shape)}")
@@ -96,7 +96,7 @@ def _defined(scores: Array, groups: int, chosen_groups: int) -> Array:
 
 def _best_scores(groups: int, chosen_groups: int, mesh: Mesh) -> None:
     """Most are negative, as a bias can make them, so that hiding a group behind zeros shows."""
-    for tokens, layout in ((40, LAYOUTS[0]), (3, "strided"), (0, LAYOUTS[0])):
+    for tokens, layout in ((40, "contiguous"), (3, "strided"), (0, "contiguous")):
         scores = draw([tokens, _EXPERTS], "float32", 0) - 1
         found = _choose(scores, groups, chosen_groups, mesh, layout)
         require((found == _defined(scores, groups, chosen_groups)).all(), "a token's experts are not its best")

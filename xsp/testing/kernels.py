@@ -61,7 +61,7 @@ class _Delta(NamedTuple):
     rate: float = 0.03
     """The size of the log decays."""
     stateful: bool = False
-    layout: str = LAYOUTS[0]
+    layout: str = "contiguous"
 
 
 _DELTA = {
@@ -81,8 +81,8 @@ def checks(dtype: str) -> Iterator[Check]:
         yield Check(f"delta_rule, {name}", partial(_delta_rule, delta, dtype))
     variants = [
         *((layout, 3, 16, layout) for layout in LAYOUTS),
-        ("width 6", 3, 6, LAYOUTS[0]),
-        ("empty", 0, 16, LAYOUTS[0]),
+        ("width 6", 3, 6, "contiguous"),
+        ("empty", 0, 16, "contiguous"),
     ]
     for variant, tokens, width, layout in variants:
         for name, check in {"rms_norm": _rms_norm, "swiglu": _swiglu, "softmax_loss": _softmax_loss}.items():

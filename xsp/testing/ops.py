@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xsp.api.ops import Ops, Tensor
+from xsp.api.ops import Tensor
 from xsp.comm.mesh import Mesh
 from xsp.testing.check import LAYOUTS, Array, Check, both_ways, draw, expect, place, require
 from xsp.testing.reference import softmax
@@ -107,9 +107,8 @@ def _index_add(count: int, dtype: str, layout: str, mesh: Mesh) -> None:
 
 def _accumulate(dtype: str, layout: str, mesh: Mesh) -> None:
     ops, total, x = mesh.ops, draw([5, 3], "float32", 0), draw([5, 3], dtype, 1)
-    expect(
-        ops, "the sum", ops.accumulate(place(ops, total, "float32"), place(ops, x, dtype, layout)), total + x, "float32"
-    )
+    found = ops.accumulate(place(ops, total, "float32"), place(ops, x, dtype, layout))
+    expect(ops, "the sum", found, total + x, "float32")
     a, b = draw([4, 5], dtype, 2), draw([4, 3], dtype, 3)
     found = ops.accumulate_product(place(ops, total, "float32"), *(place(ops, each, dtype, layout) for each in (a, b)))
     expect(ops, "the sum with a product", found, total + a.T @ b, "float32", dtype)
@@ -121,7 +120,7 @@ def _scale(dtype: str, mesh: Mesh) -> None:
 
 
 def _host_copies(dtype: str, mesh: Mesh) -> None:
-    ops: Ops = mesh.ops
+    ops = mesh.ops
     for shape in ([], [0, 3], [4, 3]):
         values = draw(shape, dtype, 0)
         host = np.array(values, np.float32)

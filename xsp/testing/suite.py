@@ -6,20 +6,12 @@ from xsp.comm.mesh import Mesh
 from xsp.testing import autograd, collectives, experts, kernels, ops
 from xsp.testing.check import Check, NonconformanceError
 
-PARTS = {"ops": ops, "autograd": autograd, "kernels": kernels, "experts": experts, "collectives": collectives}
-
-
-def checks(mesh: Mesh) -> Iterator[Check]:
-    """Every check, in each dtype of the device."""
-    for dtype in mesh.backend.device.dtypes:
-        for part, module in PARTS.items():
-            for check in module.checks(dtype):
-                yield Check(f"{part}: {check.name} ({dtype})", check.run)
+_PARTS = {"ops": ops, "autograd": autograd, "kernels": kernels, "experts": experts, "collectives": collectives}
 
 
 def outcomes(mesh: Mesh) -> Iterator[tuple[str, str | None]]:
     """Each check's name, and why it failed on this rank, or None."""
-    for check in checks(mesh):
+    for check in _checks(mesh):
         try:
             check.run(mesh)
         except NonconformanceError as error:
@@ -30,5 +22,9 @@ def outcomes(mesh: Mesh) -> Iterator[tuple[str, str | None]]:
             yield check.name, None
 
 
-def failures(mesh: Mesh) -> dict[str, str]:
-    return {name: why for name, why in outcomes(mesh) if why is not None}
+def _checks(mesh: Mesh) -> Iterator[Check]:
+    """Every check, in each dtype of the device."""
+    for dtype in mesh.backend.device.dtypes:
+        for part, module in _PARTS.items():
+            for check in module.checks(dtype):
+                yield Check(f"{part}: {check.name} ({dtype})", check.run)
