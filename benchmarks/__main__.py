@@ -10,7 +10,7 @@ from benchmarks import balance, delta, machine, memory, planning, race, record, 
 from benchmarks.options import Options
 from xsp.errors import XspError
 
-ROWS = {
+_ROWS = {
     "long": race.long,
     "short": race.short,
     "even": race.even,
@@ -27,7 +27,7 @@ ROWS = {
 
 def main() -> None:
     given = _arguments()
-    rows, file = given.pop("rows") or ROWS, given.pop("json")
+    rows, file = given.pop("rows") or _ROWS, given.pop("json")
     try:
         _run(list(rows), Options(**given), file)
     except XspError as error:
@@ -40,7 +40,7 @@ def _run(rows: list[str], options: Options, file: Path | None) -> None:
         print(f"{name:<9} {text}")
     for row in rows:
         print(f"\n{row}", flush=True)
-        for figure in ROWS[row](options):
+        for figure in _ROWS[row](options):
             print(figure, flush=True)
             found["rows"].setdefault(row, []).append(figure._asdict())
             if file:  # After each figure, so that a later failure loses nothing.
@@ -50,7 +50,7 @@ def _run(rows: list[str], options: Options, file: Path | None) -> None:
 def _arguments() -> dict[str, Any]:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Measure xsp beside its peers.")
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default all")
+    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(_ROWS)}; by default all")
     add("--model", default=Options.model, help="a folder or hub id, for the rows that time steps")
     add("--layers", type=_count, help="keep only this many layers")
     add("--tokens", type=_count, help="the tokens of a step")
@@ -60,7 +60,7 @@ def _arguments() -> dict[str, Any]:
     add("--only", type=lambda text: tuple(text.split(",")), default=(), help=f"some of {','.join(race.CONTENDERS)}")
     add("--json", type=Path, metavar="FILE", help="also write the figures, with every step's reading")
     given = parser.parse_args()
-    for names, known in ((given.rows, ROWS), (given.only, race.CONTENDERS)):
+    for names, known in ((given.rows, _ROWS), (given.only, race.CONTENDERS)):
         if strangers := [name for name in names if name not in known]:
             parser.error(f"{strangers[0]!r} is none of {', '.join(known)}")
     if given.warmup < 0:

@@ -15,4 +15,4 @@ def llama(heads: int, kv_heads: int, dim: int, vocabulary: int, layers: int) -> 
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
     }
-    return build_model(Settings(config, "the benchmark's model", {}))
+    return build_model(Settings(config, "the benchmark's model"))

@@ -15,19 +15,11 @@ _PACKAGES = ("xsp", "torch", "torch-npu", "mindspore", "transformers", "deepspee
 
 def describe() -> dict[str, str]:
     backend = load_backend(Launch())
+    card = (backend.device.card_name or "an unnamed card") if backend.device.accelerator else "no accelerator"
     processor = first_match([Path("/proc/cpuinfo")], r"model name\s*: (.+)") or platform.machine()
     versions = [f"{name} {version}" for name in _PACKAGES if (version := package_version(name))]
     return {
         "host": f"{processor}, {len(usable_cores())} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB",
-        "device": f"{backend.name}, {_card(backend.name) if backend.device.accelerator else 'no accelerator'}",
+        "device": f"{backend.name}, {card}",
         "software": ", ".join([f"Python {platform.python_version()}", *versions]),
     }
-
-
-def _card(backend: str) -> str:
-    framework, _, kind = backend.partition("-")
-    if framework != "torch":
-        return kind
-    import torch
-
-    return getattr(torch, kind).get_device_name()

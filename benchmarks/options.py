@@ -1,5 +1,6 @@
 """What the command line can change."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -14,3 +15,7 @@ class Options:
     warmup: int = 1
     rounds: int = 3
     only: tuple[str, ...] = ()
+
+    def among(self, contenders: Iterable[str]) -> list[str]:
+        """Those that `only` leaves."""
+        return [name for name in contenders if not self.only or name in self.only]

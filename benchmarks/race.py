@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,10 +20,9 @@ from xsp.config.schema import OptimConfig
 from xsp.errors import InputError
 from xsp.layout.pack import Pack
 
-PEERS = ("deepspeed", "deepspeed-hf", "transformers")
+_PEERS = ("deepspeed", "deepspeed-hf", "transformers")
 FRAMEWORKS = ("torch-cpu", "mindspore-cpu")
-CONTENDERS = ("xsp", *PEERS, *FRAMEWORKS)
-
+CONTENDERS = ("xsp", *_PEERS, *FRAMEWORKS)
 _EVEN_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
 
 
@@ -38,7 +37,7 @@ def short(options: Options) -> Iterator[Figure]:
 
 
 def even(options: Options) -> Iterator[Figure]:
-    return _row(options, ("xsp", *PEERS), one_document(options.model, options.tokens or 4096), "bfloat16", _EVEN_HEADS)
+    return _row(options, ("xsp", *_PEERS), one_document(options.model, options.tokens or 4096), "bfloat16", _EVEN_HEADS)
 
 
 def frameworks(options: Options) -> Iterator[Figure]:
@@ -47,7 +46,7 @@ def frameworks(options: Options) -> Iterator[Figure]:
 
 def _row(options: Options, names: Sequence[str], pack: Pack, dtype: str, shape: dict[str, Any]) -> Iterator[Figure]:
     """The first contender meets the others one at a time, since all at once might not fit in memory."""
-    chosen = [name for name in names if not options.only or name in options.only]
+    chosen = options.among(names)
     if not chosen:
         return
     _check(chosen, len(pack), options.ranks)
@@ -82,8 +81,8 @@ def _heat(names: Sequence[str], work: Workload, steps: int) -> verdict.Readings:
     return readings
 
 
-def _crew(name: str, work: Workload) -> Any:
-    if name in PEERS:
+def _crew(name: str, work: Workload) -> AbstractContextManager[Callable[[], list[Reading]]]:
+    if name in _PEERS:
         backend = os.environ.get("XSP_BACKEND", "")
         environment = {"XSP_BACKEND": backend if backend.startswith("torch") else "torch"}
         return crew(name, 1 if name == "transformers" else work.ranks, partial(_prepare_peer, name, work), environment)

@@ -11,13 +11,13 @@ from benchmarks.figure import Figure
 from benchmarks.llama import llama
 from benchmarks.options import Options
 from benchmarks.shapes import pack_of
+from benchmarks.steps import RATE, config_of
 from xsp.api.ops import Tensor
 from xsp.api.transport import Communicator, Pending
 from xsp.comm.mesh import Mesh, init
 from xsp.comm.record import Entry, Listener
 from xsp.comm.watch import Watch
 from xsp.commands import rank
-from xsp.config.schema import Config
 from xsp.errors import XspError
 from xsp.train.trainer import Trainer
 
@@ -27,7 +27,8 @@ _REPLAYS, _IDLE_SECONDS = 50, 5.0
 
 
 def record(options: Options) -> Iterator[Figure]:
-    with crew("xsp", max(options.ranks, 2), partial(_prepare, options), {}) as turn:
+    options = replace(options, ranks=max(options.ranks, 2))  # One rank makes no call.
+    with crew("xsp", options.ranks, partial(_prepare, options), {}) as turn:
         worst = max(turn(), key=lambda rank: rank["books"] / rank["step"] + rank["thread"])
     books, thread = 100 * worst["books"] / worst["step"], 100 * worst["thread"]
     yield Figure("a step's processor time", worst["step"] * 1e3, "ms", worst)
@@ -67,10 +68,10 @@ def _prepare(options: Options) -> Callable[[], dict[str, float]]:
 
 
 def _measure(options: Options) -> dict[str, float]:
-    ranks, notes, pack = max(options.ranks, 2), _Notes(), pack_of(options.tokens or 512)
-    config = Config(model={"path": "unused"}, data={"path": "unused"}, parallel={"sp": ranks})
+    ranks, notes, pack = options.ranks, _Notes(), pack_of(options.tokens or 512)
+    config = config_of(sp=ranks)
     trainer = Trainer(llama(4, 2, 64, 1024, options.layers or 4), init(sp=ranks), config, "float32", None)
-    mesh, step = trainer.mesh, partial(trainer.step, [pack], pack.target_count, 1e-5)
+    mesh, step = trainer.mesh, partial(trainer.step, [pack], pack.target_count, RATE)
     with Watch(mesh, config.train.timeout, rank.abort).running():
         times = [_processor_time(step) for _ in range(options.warmup + options.rounds)][options.warmup :]
         mesh.record.listeners.append(notes)

@@ -9,12 +9,11 @@ from unittest import mock
 from safetensors.numpy import save_file
 
 from benchmarks import resident
-from benchmarks.crew import crew
 from benchmarks.figure import Figure
 from benchmarks.llama import llama
 from benchmarks.options import Options
 from benchmarks.race import FRAMEWORKS
-from benchmarks.shapes import pack_of
+from benchmarks.steps import config_of, step
 from xsp.api.ops import Tensor
 from xsp.comm.mesh import Mesh, init
 from xsp.config.schema import Config
@@ -28,17 +27,16 @@ _RANKS, _LAYERS, _TOKENS, _STEPS = 4, 16, 4, 2
 _MOST = 0.35
 """The largest share that passes, at `_LAYERS` layers or more."""
 
-Sizes = dict[str, int]
+_Sizes = dict[str, int]
 """Bytes above the baseline, by moment."""
 
 
 def sharded(options: Options) -> Iterator[Figure]:
-    resident.require_linux()
     layers, over = options.layers or _LAYERS, []
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "model.safetensors"
         save_file({name: p.whole.draw(0) for name, p in _model(layers).parameters.items()}, file)
-        for backend in (name for name in FRAMEWORKS if not options.only or name in options.only):
+        for backend in options.among(FRAMEWORKS):
             for stored in (None, file):
                 whole, part = (_fullest(backend, zero, layers, stored) for zero in (0, 3))
                 for moment in whole:
@@ -54,22 +52,19 @@ def _model(layers: int) -> Model:
     return llama(6, 2, 64, 256, layers)
 
 
-def _fullest(backend: str, zero: int, layers: int, stored: Path | None) -> Sizes:
-    """In new processes, since a framework may keep a pool of what an earlier model freed."""
-    prepare = partial(_prepare, zero, layers, stored)
-    with crew(backend, _RANKS, prepare, {"XSP_BACKEND": backend, **resident.EXACT_ALLOCATOR}) as turn:
-        ranks = turn()
+def _fullest(backend: str, zero: int, layers: int, stored: Path | None) -> _Sizes:
+    ranks = resident.on_new_ranks(backend, _RANKS, partial(_prepare, zero, layers, stored))
     return {moment: max(sizes[moment] for sizes in ranks) for moment in ranks[0]}
 
 
-def _prepare(zero: int, layers: int, stored: Path | None) -> Callable[[], Sizes]:
-    mesh, config = init(), Config(model={"path": "unused"}, data={"path": "unused"}, parallel={"zero": zero})
+def _prepare(zero: int, layers: int, stored: Path | None) -> Callable[[], _Sizes]:
+    mesh, config = init(), config_of(zero=zero)
     # The first step of any model reads the framework's code into memory.
-    _step(Trainer(llama(2, 1, 8, 16, 1), mesh, config, "float32", None))
+    step(Trainer(llama(2, 1, 8, 16, 1), mesh, config, "float32", None), _TOKENS)
     return partial(_measure, _model(layers), mesh, config, stored)
 
 
-def _measure(model: Model, mesh: Mesh, config: Config, stored: Path | None) -> Sizes:
+def _measure(model: Model, mesh: Mesh, config: Config, stored: Path | None) -> _Sizes:
     baseline = resident.restart_peak()
     trainer = Trainer(model, mesh, config, "float32", WeightReader([stored], stored.name) if stored else None)
     sizes = {f"peak while loading {'pretrained' if stored else 'random'} weights": resident.peak()}
@@ -83,11 +78,6 @@ def _measure(model: Model, mesh: Mesh, config: Config, stored: Path | None) -> S
         resident.restart_peak()
         with mock.patch.object(Pass, "backward", noting):
             for _ in range(_STEPS):
-                _step(trainer)
+                step(trainer, _TOKENS)
         sizes["peak of the steps"] = resident.peak()
     return {moment: size - baseline for moment, size in sizes.items()}
-
-
-def _step(trainer: Trainer) -> None:
-    pack = pack_of(_TOKENS)
-    trainer.step([pack], pack.target_count * _RANKS, 1e-5)

@@ -23,7 +23,7 @@ class Storages(TorchDispatchMode):
                 self._made[storage] = x.shape, x.untyped_storage().nbytes()
         return result
 
-    def alive(self, but_shape: tuple[int, ...] | None = None) -> int:
+    def alive(self, but_shape: tuple[int, ...]) -> int:
         return sum(size for ref, (shape, size) in self._made.items() if not ref.expired() and shape != but_shape)
 
 
