@@ -1,6 +1,6 @@
-"""Numbers as messages give them."""
+"""Numbers and tables as messages give them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 
@@ -21,3 +21,9 @@ def ranks_text(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
     return f"rank{'' if len(ordered) == 1 else 's'} {listed}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The indented lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -76,7 +76,7 @@ def test_degrees_must_fit_a_launchers_ranks(job, train_here, monkeypatch, tmp_pa
 
 def test_a_higher_rank_still_speaks_when_the_error_is_its_own(job, train_here, monkeypatch, tmp_path):
     join_launcher(monkeypatch, Launch(1, 2, 1, 2, f"file://{tmp_path}/meeting"))
-    monkeypatch.setattr("xsp.commands.failure.GRACE_SECONDS", 0)
+    monkeypatch.setattr("xsp.commands.failure._GRACE_SECONDS", 0)
     status, _, errors = train_here(*job, "data.path=absent.jsonl")
     assert (status, "absent.jsonl" in errors) == (2, True)
 

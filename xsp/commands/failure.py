@@ -15,7 +15,7 @@ from xsp.errors import InputError, StopError, XspError
 from xsp.layout.launch import MSRUN_ROLE, started_by_srun
 
 FAILED, REFUSED = 1, 2
-GRACE_SECONDS = 5
+_GRACE_SECONDS = 5
 """How long a rank under torchrun or msrun leaves it to each lower rank to say what they have all found."""
 _PRINTING_SECONDS = 0.5
 """Left to the task that prints, since srun --kill-on-bad-exit ends it when another exits."""
@@ -55,9 +55,7 @@ def exit_on_failure() -> Iterator[None]:
         sys.exit(128 + signal.SIGPIPE)
     except (Exception, KeyboardInterrupt) as error:
         failure = Failure.of(error)
-        if isinstance(error, KeyboardInterrupt) and _local_rank():
-            sys.exit(failure.status)
-        if isinstance(error, StopError) and _local_rank():
+        if isinstance(error, KeyboardInterrupt | StopError) and _local_rank():
             sys.exit(failure.status)
         if failure.foreseen and started_by_srun():
             if _said_on_this_node(failure.message):
@@ -65,7 +63,7 @@ def exit_on_failure() -> Iterator[None]:
                 sys.exit(failure.status)
         elif failure.foreseen:
             # The launcher ends the waiting ranks once one exits, so only the lowest that has the error prints it.
-            time.sleep(GRACE_SECONDS * _local_rank())
+            time.sleep(_GRACE_SECONDS * _local_rank())
         print(f"xsp: {failure.message}", file=sys.stderr, flush=True)
         sys.exit(failure.status)
 

@@ -17,7 +17,7 @@ from xsp.commands.failure import FAILED, Failure
 from xsp.commands.rank import leave_work, reported_failures
 from xsp.layout.launch import MSRUN_ROLE, Launch
 
-Process = subprocess.Popen[bytes]
+_Process = subprocess.Popen[bytes]
 
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0
@@ -39,7 +39,7 @@ def run_ranks(world: int, hand_over: Callable[[Path], Callable[[], None]], *, sa
     with _noted_signals() as signals, tempfile.TemporaryDirectory(prefix="xsp-") as name, ExitStack() as running:
         folder = Path(name)
         leave_work(folder, hand_over(folder))
-        ranks: list[Process] = []
+        ranks: list[_Process] = []
         running.callback(_end, ranks)
         for rank, share in enumerate(divide(usable_cores(), world)):
             place = Launch(rank, world, rank, world, f"file://{folder / 'rendezvous'}")
@@ -63,7 +63,7 @@ def _noted_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _start(place: Launch, share: Share, folder: Path) -> Process:
+def _start(place: Launch, share: Share, folder: Path) -> _Process:
     loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     environment = {
         "OMP_NUM_THREADS": str(share.threads),
@@ -81,7 +81,7 @@ def _start(place: Launch, share: Share, folder: Path) -> Process:
         return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
 
 
-def _watch(ranks: list[Process], signals: list[int], folder: Path, saves: bool) -> None:
+def _watch(ranks: list[_Process], signals: list[int], folder: Path, saves: bool) -> None:
     passed_on, deadline = 0, math.inf
     while True:
         if saves and signals == [signal.SIGTERM] and not passed_on:
@@ -120,7 +120,7 @@ def _death(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)})."
 
 
-def _end(ranks: list[Process]) -> None:
+def _end(ranks: list[_Process]) -> None:
     """Ranks hold nothing that a gentler signal would save, and one that waits in a collective might ignore it."""
     for process in ranks:
         if process.returncode is None:

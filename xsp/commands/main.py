@@ -21,10 +21,10 @@ app = typer.Typer(
     cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="CONFIG | KEY=VALUE", hidden=True)]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-World = Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of ranks. dp takes what is left.")]
-Target = Annotated[str | None, typer.Option(metavar="a100|910b", help="Apply this card's limits, with XSP_BACKEND.")]
+_Arguments = Annotated[list[str] | None, typer.Argument(metavar="CONFIG | KEY=VALUE", hidden=True)]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+_World = Annotated[int | None, typer.Option(metavar="N", min=1, help="The number of ranks. dp takes what is left.")]
+_Target = Annotated[str | None, typer.Option(metavar="a100|910b", help="Apply this card's limits, with XSP_BACKEND.")]
 
 
 @app.callback()
@@ -36,7 +36,7 @@ def xsp() -> None:
 
 
 @app.command()
-def train(arguments: Arguments = None) -> None:
+def train(arguments: _Arguments = None) -> None:
     """Train a model, on ranks of its own or under torchrun, msrun or srun.
 
     CONFIG is a YAML or JSON file, and each KEY=VALUE overrides one setting:
@@ -53,13 +53,13 @@ def train(arguments: Arguments = None) -> None:
 
 @app.command()
 def check(
-    arguments: Arguments = None,
-    world: World = None,
+    arguments: _Arguments = None,
+    world: _World = None,
     rank: Annotated[
         list[int] | None, typer.Option(metavar="N", help="Check only this rank. It can be repeated.")
     ] = None,
-    target: Target = None,
-    as_json: Json = False,
+    target: _Target = None,
+    as_json: _Json = False,
 ) -> None:
     """Run a job's step on shapes alone, and match its ranks' collectives. It needs no device, weights or data.
 
@@ -74,10 +74,10 @@ def check(
 
 @app.command()
 def plan(
-    arguments: Arguments = None,
-    world: World = None,
-    target: Target = None,
-    as_json: Json = False,
+    arguments: _Arguments = None,
+    world: _World = None,
+    target: _Target = None,
+    as_json: _Json = False,
     search: Annotated[
         bool, typer.Option("--search", help="Rank the layouts that fit, and find the longest sequence that does.")
     ] = False,
@@ -122,7 +122,7 @@ def _file(description: str) -> Any:
 
 @app.command()
 def parity(
-    arguments: Arguments = None,
+    arguments: _Arguments = None,
     backends: Annotated[str | None, typer.Option(metavar="A,B", help="Run these, and compare each with A.")] = None,
     record: Annotated[Path | None, _file("Write this backend's record.")] = None,
     against: Annotated[Path | None, _file("Compare this backend with a record.")] = None,
@@ -135,7 +135,7 @@ def parity(
         list[str] | None, typer.Option(metavar="KEY=NAME", help="A CSV file's name for step, loss or grad_norm.")
     ] = None,
     tolerance: Annotated[float, typer.Option(metavar="FACTOR", help="Multiply every tolerance.")] = 1.0,
-    as_json: Json = False,
+    as_json: _Json = False,
     junit: Annotated[Path | None, _file("Write the result as JUnit XML.")] = None,
     plot: Annotated[Path | None, _file("Draw the error by layer or by step, as PNG, SVG or PDF.")] = None,
 ) -> None:
@@ -159,7 +159,7 @@ def parity(
 
 
 @app.command()
-def doctor(arguments: Arguments = None, as_json: Json = False) -> None:
+def doctor(arguments: _Arguments = None, as_json: _Json = False) -> None:
     """Test the installation, the kernels and the links between ranks.
 
     Given a job, as CONFIG or as KEY=VALUE settings, it tests that job's own exchanges.

@@ -6,7 +6,8 @@ from xsp.api.backend import Backend
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Tensor
 from xsp.api.recording import RecordingTransport
-from xsp.comm.mesh import Lane, Mesh, MeshShard
+from xsp.comm.mesh import Mesh, MeshShard
+from xsp.comm.record import Entry, Listener
 from xsp.layout.grid import SEQUENCE, Grid
 from xsp.layout.pack import Pack
 from xsp.layout.segments import Segments
@@ -26,12 +27,14 @@ def attention_calls(model: Model, backend: Backend, grid: Grid, rank: int, dtype
     if grid.sp == 1:
         return []
     transport = RecordingTransport(backend.ops, rank, grid.world)
-    shard = pack.shard(Mesh.connect(replace(backend, kernels=_Idle(backend.ops)), grid, transport))
+    mesh, heard = Mesh.connect(replace(backend, kernels=_Idle(backend.ops)), grid, transport), _Heard()
+    mesh.record.listeners.append(heard)
+    shard = pack.shard(mesh)
     layers = (layer for block in model.stage(grid, grid.index("pp", rank)) for layer in block.members())
     kinds = SelfAttention, LatentAttention, GatedDeltaNet
     for layer in {layer.spec: layer for layer in layers if isinstance(layer, kinds)}.values():
         _exchange(layer, shard.joined, dtype)
-    return [Call(call.collective, SEQUENCE, Lane.ACTIVATIONS, *call[2:]) for call in transport.calls]
+    return [Call.of(entry, SEQUENCE) for entry in heard]
 
 
 def _exchange(layer: SelfAttention | LatentAttention | GatedDeltaNet, shard: MeshShard, dtype: str) -> None:
@@ -62,6 +65,11 @@ def _pass_states(layer: GatedDeltaNet, shard: MeshShard, dtype: str) -> None:
     for backward in (False, True):
         Halo(shard, spec.taps - 1, 1 if backward else -1).around(x_TC)
         Relay(mesh.group(SEQUENCE), pieces, backward=backward)(effects, heads, dim, width)
+
+
+class _Heard(list[Entry], Listener):
+    def calls(self, entry: Entry) -> None:
+        self.append(entry)
 
 
 class _Idle(Kernels):

@@ -122,11 +122,8 @@ def _read(path: Path) -> Record:
         if "step" in entry:
             record.step = Step(**entry["step"])
         if "ending" in entry:
-            record.ending, record.ended_at, record.timed_out = (
-                Finding(**entry["ending"]),
-                entry["at"],
-                entry["timed_out"],
-            )
+            record.ending = Finding(**entry["ending"])
+            record.ended_at, record.timed_out = entry["at"], entry["timed_out"]
     stuck = path.with_suffix(".stuck")
     if record.step and not record.ending and stuck.exists() and stuck.stat().st_size:
         record.ending = record.step.failed(record.step.overdue(record.rank))

@@ -20,15 +20,15 @@ _VALUES = np.random.default_rng(0).integers(1, 128, _PERIOD)
 """Exact in every dtype, and so are their float32 sums. None is 0, which an unwritten buffer often holds."""
 _ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11}
 
-Period = NDArray[Any]
+_Period = NDArray[Any]
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """A run of a flat buffer."""
 
     origin: str
     size: int
-    period: Period
+    period: _Period
 
 
 class Replay:
@@ -75,24 +75,24 @@ class Replay:
         parts = zip(group.ranks, call.send, strict=True)
         return np.concatenate([np.resize(_period(own, to).astype(dtype), rows * self._row) for to, rows in parts])
 
-    def _expected(self) -> Iterator[Part]:
+    def _expected(self) -> Iterator[_Part]:
         call, group, size = self._call, self._group, math.prod(self._call.shape)
         if call.collective == "all_to_all":
             for rank, rows in zip(group.ranks, call.receive, strict=True):
-                yield Part(f"from rank {rank}", rows * self._row, _period(rank, group.ranks[group.index]))
+                yield _Part(f"from rank {rank}", rows * self._row, _period(rank, group.ranks[group.index]))
         elif call.collective == "all_gather":
-            yield from (Part(f"from rank {rank}", size, _period(rank)) for rank in group.ranks)
+            yield from (_Part(f"from rank {rank}", size, _period(rank)) for rank in group.ranks)
         else:
             total = np.sum([_period(rank) for rank in group.ranks], 0)
             share = size // group.size if call.collective == "reduce_scatter" else size
-            yield Part("of the sum", share, np.roll(total, -(share * group.index % size if size else 0)))
+            yield _Part("of the sum", share, np.roll(total, -(share * group.index % size if size else 0)))
 
 
-def _period(source: int, target: int = 0) -> Period:
+def _period(source: int, target: int = 0) -> _Period:
     return np.roll(_VALUES, 67 * source + 1009 * target)
 
 
-def _count_wrong(values: NDArray[Any], period: Period, tolerance: float) -> int:
+def _count_wrong(values: NDArray[Any], period: _Period, tolerance: float) -> int:
     """Chunk by chunk, since a gradient's buffer can be gigabytes. NaN is wrong."""
     expected = np.resize(period.astype(np.float32), min(len(values), _CHUNK))
     chunks = (values[start : start + _CHUNK].astype(np.float32) for start in range(0, len(values), _CHUNK))

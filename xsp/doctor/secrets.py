@@ -3,7 +3,7 @@
 import os
 import re
 
-HIDDEN = "<hidden>"
+_HIDDEN = "<hidden>"
 
 _NAME = re.compile(r"TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTH|(^|_)(API|ACCESS)?KEY(_|$)", re.IGNORECASE)
 _VALUE = re.compile(
@@ -17,11 +17,11 @@ _SHORTEST = 8
 
 def shown(name: str, value: str) -> str:
     """A variable's value as it may be printed."""
-    return HIDDEN if _NAME.search(name) else scrubbed(value)
+    return _HIDDEN if _NAME.search(name) else scrubbed(value)
 
 
 def scrubbed(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST and _NAME.search(name):
-            text = text.replace(value, HIDDEN)
-    return _VALUE.sub(HIDDEN, text)
+            text = text.replace(value, _HIDDEN)
+    return _VALUE.sub(_HIDDEN, text)

@@ -9,10 +9,10 @@ import numpy as np
 
 from xsp.api.select import check_backend
 from xsp.comm.mesh import Lane
-from xsp.config.load import load
+from xsp.config.load import load_leniently
 from xsp.config.schema import Config
 from xsp.doctor import installed
-from xsp.errors import InputError
+from xsp.errors import InputError, refuse
 from xsp.hub.settings import Settings
 from xsp.hub.source import Source, locate
 from xsp.layout.grid import DATA, Grid, Team
@@ -25,7 +25,7 @@ from xsp.train.job import Job, grid_of
 from xsp.train.sharding import Sharding
 from xsp.train.trainer import check_layout
 
-_PATHS = ("model.path", "data.path")
+_ABSENT = "absent"
 _TIMEOUT = 120.0
 """Shorter than training's default, since someone is waiting for the answer. HCCL's own cannot be less."""
 
@@ -41,16 +41,17 @@ class Subject:
 
     @classmethod
     def of(cls, arguments: Sequence[str], launch: Launch | None) -> "Subject":
-        config, absent = _load(arguments)
-        grid = grid_of(config.parallel, launch.world if launch else _own_world(config, "model.path" in absent))
+        config = _load(arguments)
+        no_model, no_data = config.model.path == _ABSENT, config.data.path == _ABSENT
+        grid = grid_of(config.parallel, launch.world if launch else _own_world(config, no_model))
         check_backend(grid.world)
         subject = cls(config, grid, config.train.timeout if "timeout" in config.train.model_fields_set else _TIMEOUT)
-        if "model.path" in absent:
-            if "data.path" not in absent:
+        if no_model:
+            if not no_data:
                 raise InputError("data.path is set, but model.path is not. The sizes of a job's exchanges need both.")
             Sharding.of(config.parallel, grid)
             return subject
-        if "data.path" in absent:
+        if no_data:
             subject = replace(subject, source=locate(config.model.path))
             lora, _ = settle_lora(config.lora, build_model(subject.settings))
             subject = replace(subject, config=config.model_copy(update={"lora": lora}))
@@ -102,13 +103,13 @@ class Subject:
         }
 
 
-def _load(arguments: Sequence[str]) -> tuple[Config, list[str]]:
-    """The config, and which of the paths that training needs it lacks."""
-    try:
-        return load(arguments), []
-    except InputError as error:
-        absent = [key for key in _PATHS if f"{key} is not set." in str(error)]
-    return load([*arguments, *(f"{key}=absent" for key in absent)]), absent
+def _load(arguments: Sequence[str]) -> Config:
+    """The doctor can do without the paths that training needs."""
+    problems: list[str] = []
+    loaded = load_leniently(arguments, problems, {"model.path": _ABSENT, "data.path": _ABSENT})
+    refuse(problems)
+    assert loaded
+    return loaded[0]
 
 
 def _own_world(config: Config, no_model: bool) -> int | None:

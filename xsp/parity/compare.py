@@ -12,11 +12,11 @@ from xsp.parity.result import Check, Comparison, Result, Side
 from xsp.parity.sketch import relative_error
 
 # A trained model's depth and outliers magnify rounding far more than a small copy does. See docs/parity.md.
-OF_SMALL_COPIES = {
+_OF_SMALL_COPIES = {
     "float32": {OUTPUT: 1e-4, LOSS: 1e-5, GRADIENT: 1e-4, UPDATE: 1e-3, LATER: 1e-4},
     "bfloat16": {OUTPUT: 5e-2, LOSS: 2e-3, GRADIENT: 1e-1, UPDATE: 2.5e-1, LATER: 2e-2},
 }
-OF_JOBS = {
+_OF_JOBS = {
     "float32": {OUTPUT: 1e-4, LOSS: 2e-5, GRADIENT: 3e-3, UPDATE: 1e-1, LATER: 1e-3},
     "bfloat16": {OUTPUT: 1e-1, LOSS: 1e-2, GRADIENT: 3e-1, UPDATE: 5e-1, LATER: 1e-1},
 }
@@ -31,7 +31,7 @@ def compare_records(records: Mapping[str, Record], rerun: Record | None = None, 
     notes = []
     for other_name, other in others:
         for a, b in _pairs(first, other, f"{name} and {other_name}"):
-            require_same_job(a, b, f"{name} and {other_name} ({a.name})")
+            _require_same_job(a, b, f"{name} and {other_name} ({a.name})")
             again = _rerun_of(a, rerun, name)
             comparisons.append(Comparison(f"{name} against {other_name}", a.name, _checks(a, b, again, factor)))
             if a.dtype != b.dtype:
@@ -42,7 +42,7 @@ def compare_records(records: Mapping[str, Record], rerun: Record | None = None, 
     return Result(comparisons, missing, notes, [_side(side, record) for side, record in records.items()])
 
 
-def require_same_job(a: Case, b: Case, what: str) -> None:
+def _require_same_job(a: Case, b: Case, what: str) -> None:
     require_alike(a.inputs, b.inputs, what)
     if _shapes(a) != _shapes(b):
         raise InputError(f"{what} hold different tensors. Record both with one version of xsp.")
@@ -74,7 +74,7 @@ def _rerun_of(case: Case, rerun: Record | None, name: str) -> Case | None:
     again = next((other for other in rerun.cases if (other.name, other.dtype) == (case.name, case.dtype)), None)
     if again is None:
         raise InputError(f"The rerun has no case {case.name!r} in {case.dtype}, so it is no rerun of {name}.")
-    require_same_job(case, again, f"{name} and its rerun ({case.name})")
+    _require_same_job(case, again, f"{name} and its rerun ({case.name})")
     return again
 
 
@@ -87,7 +87,7 @@ def _within(name: str, record: Record, factor: float) -> Iterator[Comparison]:
 
 
 def _checks(a: Case, b: Case, again: Case | None, factor: float) -> list[Check]:
-    checks, tolerances = [], OF_JOBS if a.job == JOB else OF_SMALL_COPIES
+    checks, tolerances = [], _OF_JOBS if a.job == JOB else _OF_SMALL_COPIES
     for place, sketch in a.sketches.items():
         if place.kind != START:
             tolerance = max(tolerances[case.dtype][place.kind] for case in (a, b)) * factor

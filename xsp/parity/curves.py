@@ -19,7 +19,7 @@ from xsp.parity.sketch import relative_error
 from xsp.train.folder import FINAL, METRICS, RECORD
 from xsp.words import counted
 
-TOLERANCES = {"loss": 0.01, "grad_norm": 0.05}
+_TOLERANCES = {"loss": 0.01, "grad_norm": 0.05}
 _WORDS = {"loss": "loss", "grad_norm": "gradient norm"}
 
 
@@ -44,7 +44,7 @@ class Curves:
     def read(cls, path: Path, columns: Columns) -> "Curves":
         file = path / METRICS if path.is_dir() else path
         rows = _read_metrics(file) if file.suffix.lower() == ".jsonl" else read_sheet(file, columns)
-        values: dict[str, dict[int, float]] = {key: {} for key in TOLERANCES}
+        values: dict[str, dict[int, float]] = {key: {} for key in _TOLERANCES}
         seen, repeated = set(), set()
         for step, row in rows:
             seen.add(step)
@@ -74,7 +74,7 @@ def compare_curves(a: Curves, b: Curves, rerun: Curves | None = None, factor: fl
         if not a.steps & other.steps:
             spans = [f"{run.name} has steps {min(run.steps)} to {max(run.steps)}." for run in (a, other)]
             raise InputError(" ".join([f"{a.name} and {other.name} share no step.", *spans, *a.notes, *other.notes]))
-    checks = [check for key in TOLERANCES for check in _checks(a, b, again[0] if again else None, key, factor)]
+    checks = [check for key in _TOLERANCES for check in _checks(a, b, again[0] if again else None, key, factor)]
     checks += [*_gaps(a, b, factor), *_gaps(b, a, factor)]
     checks.sort(key=lambda check: check.position)
     shared, every = len(a.steps & b.steps), len(a.steps | b.steps)
@@ -119,7 +119,7 @@ def _gaps(run: Curves, other: Curves, factor: float) -> Iterator[Check]:
         gaps |= {step: f"{run.name} stops unfinished after step {last}" for step in theirs if step > last}
     if gaps:
         step = min(gaps)
-        yield Check(f"loss at step {step}", "loss", step, math.inf, TOLERANCES["loss"] * factor, missing=gaps[step])
+        yield Check(f"loss at step {step}", "loss", step, math.inf, _TOLERANCES["loss"] * factor, missing=gaps[step])
 
 
 def _checks(a: Curves, b: Curves, rerun: Curves | None, key: str, factor: float) -> Iterator[Check]:
@@ -131,7 +131,7 @@ def _checks(a: Curves, b: Curves, rerun: Curves | None, key: str, factor: float)
             noise = max(noise or 0.0, noises[step])
         if step in errors:
             word = _WORDS[key]
-            yield Check(f"{word} at step {step}", word, step, errors[step], TOLERANCES[key] * factor, noise)
+            yield Check(f"{word} at step {step}", word, step, errors[step], _TOLERANCES[key] * factor, noise)
 
 
 def _errors(a: Curves, b: Curves, key: str) -> dict[int, float]:
@@ -153,7 +153,7 @@ def _read_metrics(path: Path) -> Iterator[tuple[int, dict[str, float]]]:
         try:
             if line.strip():
                 row = json.loads(line)
-                yield int(row["step"]), {key: float(row[key]) for key in TOLERANCES if row.get(key) is not None}
+                yield int(row["step"]), {key: float(row[key]) for key in _TOLERANCES if row.get(key) is not None}
         except (ValueError, TypeError, KeyError, OverflowError):
             # A run that is still going, or was killed, may end in part of a line.
             if line.endswith("\n"):

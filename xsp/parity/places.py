@@ -9,7 +9,6 @@ from xsp.parity.weights import matrix_shape
 
 STEPS = 3
 START, OUTPUT, LOSS, GRADIENT, UPDATE, LATER = "start", "output", "loss", "gradient", "update", "later steps"
-KINDS = (START, OUTPUT, LOSS, GRADIENT, UPDATE, LATER)
 
 
 class Place(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from xsp.words import counted
 
-NOISE_MARGIN = 3
+_NOISE_MARGIN = 3
 """An error may be this many times that of a rerun."""
 
 
@@ -25,7 +25,7 @@ class Check:
 
     @property
     def limit(self) -> float:
-        return max(self.tolerance, NOISE_MARGIN * (self.noise or 0.0))
+        return max(self.tolerance, _NOISE_MARGIN * (self.noise or 0.0))
 
     @property
     def differs(self) -> bool:

@@ -1,10 +1,11 @@
 """A result as text for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 
 from xsp.api.kernels import PORTABLE
 from xsp.parity.result import Check, Comparison, Result, Side
+from xsp.words import aligned
 
 _MOST_STEPS = 12
 
@@ -37,7 +38,7 @@ def _summary(comparisons: list[Comparison]) -> Iterator[str]:
         first = comparison.first_difference
         cells = [_cell(comparison.worst(kind)) for kind in kinds]
         rows.append([comparison.case, *cells, first.name if first else "none"])
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def _detail(comparison: Comparison) -> Iterator[str]:
@@ -50,7 +51,7 @@ def _detail(comparison: Comparison) -> Iterator[str]:
         shown = [step for step in shown if step in kept]
     rows = [[str(at or "whole model"), *(_cell(positions[at].get(kind)) for kind in kinds)] for at in shown]
     limits = [f"{min(check.limit for check in comparison.checks if check.kind == kind):.1e}" for kind in kinds]
-    return _aligned([["step" if by_step else "block", *kinds], *rows, ["least limit", *limits]])
+    return aligned([["step" if by_step else "block", *kinds], *rows, ["least limit", *limits]])
 
 
 def _cell(check: Check | None) -> str:
@@ -58,9 +59,3 @@ def _cell(check: Check | None) -> str:
         return ""
     noise = "" if check.noise is None else f" (rerun {check.noise:.1e})"
     return f"{check.error:.1e}{noise}{' !' if check.differs else ''}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

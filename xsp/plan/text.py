@@ -9,7 +9,7 @@ from xsp.plan.layouts import ROOM
 from xsp.plan.search import Ranking
 from xsp.plan.split import Attention
 from xsp.sequence.plan import Tile
-from xsp.words import counted, size_text
+from xsp.words import aligned, counted, size_text
 
 _WIDTH, _INDENT = 120, " " * 9
 _MOST_ROWS, _MOST_TILES = 16, 3
@@ -200,5 +200,4 @@ def _layouts(subject: Subject, ranking: Ranking) -> Iterator[str]:
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     if len(rows) > _MOST_ROWS + 1:
         rows = [*rows[:5], ["..."] * len(rows[0]), *rows[-2:]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)

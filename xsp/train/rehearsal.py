@@ -43,6 +43,10 @@ class Call(NamedTuple):
     receive: tuple[int, ...] = ()
     """An all-to-all's rows to and from each member."""
 
+    @classmethod
+    def of(cls, entry: Entry, team: Team) -> "Call":
+        return cls(entry.collective, team, Lane(entry.lane), entry.shape, entry.dtype, entry.send, entry.receive)
+
 
 class Visit(NamedTuple):
     """A stretch of the step at one place, such as a block's forward."""
@@ -120,9 +124,8 @@ class Rehearsal(Listener):
 
 def shapes_backend(hardware: Hardware = CPU, like: str = "torch-cpu") -> Backend:
     """With the kernels of the backend `like`, and their limits; or with the portable ones, if it has none to show."""
-    backend: Backend = _SHAPES.load(f"{like}-shapes" if f"{like}-shapes" in _SHAPES.builtin else "portable-shapes")(
-        Launch()
-    )
+    name = f"{like}-shapes" if f"{like}-shapes" in _SHAPES.builtin else "portable-shapes"
+    backend: Backend = _SHAPES.load(name)(Launch())
     backend.device.hardware = hardware
     return backend
 
@@ -137,6 +140,4 @@ def rehearse(
     first: dict[tuple[Lane, tuple[tuple[int, ...], ...]], Team] = {}
     for (lane, team), group in rehearsal.mesh.groups.items():
         teams.setdefault((lane.value, group.name, group.ranks), first.setdefault((lane, grid.groups(team)), team))
-    return [
-        Call(e.collective, teams[e[:3]], Lane(e.lane), e.shape, e.dtype, e.send, e.receive) for e in rehearsal.entries
-    ]
+    return [Call.of(entry, teams[entry.lane, entry.group, entry.ranks]) for entry in rehearsal.entries]
