@@ -72,6 +72,11 @@ def test_with_no_option_the_chosen_backend_meets_another_on_the_cpu(parity, star
     assert (status, "mindspore-cpu against torch-cpu" in out) == (0, True)
 
 
+def test_a_job_runs_on_the_ranks_that_parallel_world_asks_for(parity, started, job):
+    parity("--record", "r", *job, "parallel.world=4", "parallel.sp=2")
+    assert started == [4]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -86,6 +91,7 @@ def test_with_no_option_the_chosen_backend_meets_another_on_the_cpu(parity, star
         ("--against a", "recorded with a config"),
         ("--against log.csv", "not a parity record"),
         ("--against a JOB optim.lr=0.5", "the optimizer"),
+        ("--record r JOB parallel.world=65", "too many to start on one machine"),
         ("--record .", "is a folder"),
         ("--record a/b", "not a folder"),
         ("--plot picture.txt", "must end in .png"),

@@ -26,7 +26,7 @@ from xsp.parity.record import JOB, Record, is_record
 from xsp.parity.recorder import joined
 from xsp.parity.result import Result
 from xsp.parity.sheet import parse_columns
-from xsp.train.job import Job, grid_of
+from xsp.train.job import Job, grid_of, ranks_to_run
 
 _SPLIT_RANKS = 2
 
@@ -122,7 +122,7 @@ def _run(request: Request, launch: Launch | None) -> Result | None:
 
 def _prepare(arguments: Sequence[str], names: list[str], launch: Launch | None) -> Job | None:
     config = load(arguments) if arguments else None
-    grid = config and grid_of(config.parallel, launch.world if launch else None)
+    grid = config and grid_of(config.parallel, ranks_to_run(config.parallel, launch))
     for name in names:
         with _chosen(name):
             check_backend(grid.world if grid else launch.world if launch else 1)

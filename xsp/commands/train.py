@@ -9,29 +9,19 @@ from xsp.api.select import check_backend
 from xsp.commands import failure, rank
 from xsp.commands.launcher import run_ranks
 from xsp.config.load import load_with_notes
-from xsp.errors import InputError
 from xsp.layout.launch import Launch
 from xsp.train.folder import RunFolder, saved_batch
-from xsp.train.job import Job, grid_of
+from xsp.train.job import Job, grid_of, ranks_to_run
 from xsp.train.report import Report
 from xsp.train.run import run
 from xsp.train.tensorboard import require_tensorboard
-
-_MOST_ON_A_MACHINE = 64
 
 
 def train(arguments: Sequence[str]) -> None:
     launch = Launch.from_environment()
     config, notes = load_with_notes(arguments)
     say = Report(silent=bool(launch and launch.rank)).say
-    world = config.parallel.ranks(launch.world if launch else None)
-    if not launch and world and world > _MOST_ON_A_MACHINE:
-        raise InputError(
-            f"The config is for {world:,} ranks (parallel.world, or MindFormers' rank_size), which is too many to "
-            "start on one machine. Start it with torchrun, msrun or srun, set a smaller parallel.world, or try "
-            "xsp check."
-        )
-    grid = grid_of(config.parallel, world)
+    grid = grid_of(config.parallel, ranks_to_run(config.parallel, launch))
     check_backend(grid.world)
     if config.output.tensorboard:
         require_tensorboard()

@@ -21,7 +21,7 @@ from xsp.layout.pack import Pack, pack
 from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
 from xsp.train.families import build_model
-from xsp.train.job import Job, grid_of
+from xsp.train.job import Job, grid_of, ranks_to_run
 from xsp.train.sharding import Sharding
 from xsp.train.trainer import check_layout
 
@@ -43,7 +43,7 @@ class Subject:
     def of(cls, arguments: Sequence[str], launch: Launch | None) -> "Subject":
         config = _load(arguments)
         no_model, no_data = config.model.path == _ABSENT, config.data.path == _ABSENT
-        grid = grid_of(config.parallel, launch.world if launch else _own_world(config, no_model))
+        grid = grid_of(config.parallel, ranks_to_run(config.parallel, launch) or _own_world(config, no_model))
         check_backend(grid.world)
         subject = cls(config, grid, config.train.timeout if "timeout" in config.train.model_fields_set else _TIMEOUT)
         if no_model:

@@ -20,6 +20,7 @@ from xsp.hub.companions import companions_of
 from xsp.hub.digest import model_digest
 from xsp.hub.source import Source, locate
 from xsp.layout.grid import Grid
+from xsp.layout.launch import Launch
 from xsp.nn.model import Model
 from xsp.train.adapting import settle_lora, with_lora
 from xsp.train.evaluation import held_out_data, read_held_out
@@ -32,6 +33,7 @@ from xsp.words import counted
 
 _JOB, _CORPORA = "job.pickle", ("corpus", "held_out")
 _PATHS = ("model.path", "lora.path", "data.path", "data.eval_path", "output.dir", "train.resume")
+_MOST_ON_A_MACHINE = 64
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,18 @@ class Job:
 def settle(config: Config, **sections: dict[str, Any]) -> Config:
     """`config` with some keys of the named sections replaced."""
     return Config.model_validate({name: old | sections.get(name, {}) for name, old in config.model_dump().items()})
+
+
+def ranks_to_run(parallel: ParallelConfig, launch: Launch | None) -> int | None:
+    """A launcher's ranks, or else those that `parallel.world` asks for. None leaves it to the degrees."""
+    world = parallel.ranks(launch.world if launch else None)
+    if not launch and world and world > _MOST_ON_A_MACHINE:
+        raise InputError(
+            f"The config is for {world:,} ranks (parallel.world, or MindFormers' rank_size), which is too many to "
+            "start on one machine. Start it with torchrun, msrun or srun, set a smaller parallel.world, or try "
+            "xsp check."
+        )
+    return world
 
 
 def grid_of(parallel: ParallelConfig, world: int | None) -> Grid:
