@@ -32,7 +32,7 @@ class Letters:
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XSP_CACHE", str(tmp_path / "缓存"))
-    return tmp_path / "缓存" / "data" / "v1"
+    return tmp_path / "缓存" / "data" / "v2"
 
 
 @pytest.fixture

@@ -127,6 +127,14 @@ def test_sharegpt_and_alpaca_are_the_messages_that_they_stand_for(read):
     assert [chat.messages for chat in read(json.dumps(records))] == [messages] * 4
 
 
+@pytest.mark.parametrize("kind", ["messages", "conversations"])
+def test_the_system_field_opens_a_chat_unless_a_system_turn_does(read, kind):
+    system, question = {"role": "system", "content": "turn"}, {"role": "user", "content": "q"}
+    records = [{"system": "field", kind: turns} for turns in ([question], [system, question], [])]
+    chats = [[message["content"] for message in chat.messages] for chat in read(json.dumps(records))]
+    assert chats == [["field", "q"], ["turn", "q"], []]
+
+
 def test_parquet_without_pyarrow_names_the_extra(read, monkeypatch):
     content = parquet([{"text": "a"}])
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -16,13 +16,16 @@ _SPEAKERS = {
 }
 
 
+def with_system(messages: Messages, fields: dict[str, Any]) -> Messages:
+    """The record's `system` opens a chat that has no such opening. Some files have the prompt in both places."""
+    return messages if not messages or messages[0].get("role") == "system" else [*_system(fields), *messages]
+
+
 def from_sharegpt(fields: dict[str, Any]) -> Messages:
     turns = fields["conversations"]
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InputError("'conversations' must be a list of objects with 'from' and 'value'.")
-    messages = [_message(number, turn) for number, turn in enumerate(turns, 1)]
-    # Some files have the system prompt in both places.
-    return messages if not messages or messages[0]["role"] == "system" else [*_system(fields), *messages]
+    return with_system([_message(number, turn) for number, turn in enumerate(turns, 1)], fields)
 
 
 def _message(number: int, turn: dict[str, Any]) -> dict[str, Any]:

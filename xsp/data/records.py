@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xsp.data.dialects import from_alpaca, from_sharegpt
+from xsp.data.dialects import Messages, from_alpaca, from_sharegpt, with_system
 from xsp.errors import InputError
 from xsp.hub.chat import Chat
 
@@ -54,9 +54,7 @@ def record_of(place: Place, fields: dict[str, Any]) -> Record:
     if kind == "text":
         return Record(place, _text(fields["text"]))
     if kind == "messages":
-        system, turns = fields.get("system"), fields["messages"]
-        opening = [{"role": "system", "content": system}] if system else []
-        return Record(place, _chat(opening + turns if isinstance(turns, list) else turns, fields.get("tools")))
+        return Record(place, _chat(with_system(_messages(fields["messages"]), fields), fields.get("tools")))
     messages = from_sharegpt(fields) if kind == "conversations" else from_alpaca(fields)
     # LLaMA-Factory's files have an empty string where there are no tools.
     return Record(place, _chat(messages, fields.get("tools") or None))
@@ -69,9 +67,13 @@ def _text(text: Any) -> str:
     return text
 
 
-def _chat(messages: Any, tools: Any) -> Chat:
+def _messages(messages: Any) -> Messages:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise InputError(f"'messages' must be a list of objects with 'role' and 'content', not {_shown(messages)}.")
+    return messages
+
+
+def _chat(messages: Messages, tools: Any) -> Chat:
     if not isinstance(tools, list | None):
         raise InputError(f"'tools' must be a list, not {_shown(tools)}.")
     for name, value in (("messages", messages), ("tools", tools)):

@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike, NDArray
 from xsp.errors import XspError
 from xsp.hub.cache import cache_folder, turn
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when these files change their layout, or when the same data and tokenizer would give other tokens."""
 CHUNK = 1 << 20
 _LENGTH, _CHECKSUM = 8, 32
