@@ -306,6 +306,16 @@ def test_a_merge_that_is_not_finite_writes_nothing(job, start, tmp_path):
     assert not [*tmp_path.glob("merged"), *tmp_path.glob(".xsp*")]
 
 
+@pytest.mark.parametrize("lora", ["lora.rank=2", "lora.path=start"])
+def test_a_base_that_has_changed_in_its_place_is_not_merged_into(job, tmp_path, lora):
+    save_adapter(base(), "start")
+    finish([*job, lora])
+    file = tmp_path / "model/model.safetensors"
+    save_file({name: tensor + 1 for name, tensor in load_file(file).items()}, file)
+    assert "not the model that the run started from" in refusal(export, "run", "merged", merged=True)
+    assert not (tmp_path / "merged").exists()
+
+
 def test_a_moved_base_is_named_and_merges_with_no_framework(job, start, tmp_path):
     finish(job)
     (tmp_path / "model").rename("moved")

@@ -14,7 +14,7 @@ from xsp.hub.drafts import creating, require_vacant
 from xsp.hub.jsonfile import read_object
 from xsp.hub.source import locate
 from xsp.hub.tensorfile import read_header
-from xsp.train.base import checked_base, recorded_base
+from xsp.train.base import checked_base
 from xsp.train.folder import CHECKPOINTS, FINAL, RECORD, absolute, stored_config
 from xsp.train.merge import merge
 from xsp.train.record import Record
@@ -34,8 +34,7 @@ def export(run_dir: str, out_dir: str, *, merged: bool = False, base: str | None
     if not final.is_dir():
         _export_checkpoint(run, folder, report, base, merges=merges)
     elif merges:
-        source = checked_base(Record.read(run / RECORD), config, base) if base else recorded_base(config, final)
-        merge(config, source, final, folder)
+        merge(config, checked_base(Record.read(run / RECORD), config, base, final), final, folder)
     else:
         _require_whole(final, adapter=config.lora.rank > 0)
         with creating(folder) as draft:

@@ -108,7 +108,7 @@ def export(
     """Write a run's result, or its newest checkpoint, as a Hugging Face model, or as a PEFT adapter.
 
     \b
-        xsp export runs/first models/first --merge
+        xsp export runs/lora runs/merged --merge
     """
     with exit_on_failure():
         from xsp.commands.export import export

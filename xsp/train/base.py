@@ -14,9 +14,12 @@ from xsp.train.families import build_model
 from xsp.train.record import Record
 
 
-def checked_base(record: Record, config: Config, moved: str | None) -> Source:
-    """With its weights on disk. `moved` is where it is now, if not at the run's `model.path`."""
-    source, pretrained = locate(moved) if moved else _located(config), config.model.init == "pretrained"
+def checked_base(record: Record, config: Config, moved: str | None, adapter: Path | None = None) -> Source:
+    """With its weights on disk. `moved` is where it is now, if not at the run's `model.path`.
+
+    `adapter` is the run's result, if it has one.
+    """
+    source, pretrained = locate(moved) if moved else _at_commit(config, adapter), config.model.init == "pretrained"
     source = source.fetch_weights() if pretrained else source
     if wanted := record.base_digest if config.lora.path else record.model_digest:
         weights = Checkpoint(source, build_model(source.settings(config.model.overrides))) if pretrained else None
@@ -28,9 +31,9 @@ def checked_base(record: Record, config: Config, moved: str | None) -> Source:
     return source
 
 
-def recorded_base(config: Config, adapter: Path) -> Source:
+def _at_commit(config: Config, adapter: Path | None) -> Source:
     """A hub's model at the commit that the run's `adapter` names, though there may be a newer one."""
-    source, revision = _located(config), read_object(adapter / CONFIG_FILE).get("revision")
+    source, revision = _located(config), read_object(adapter / CONFIG_FILE).get("revision") if adapter else None
     if not source.repository or revision in (None, source.repository.revision):
         return source
     repository = replace(source.repository, revision=revision)
