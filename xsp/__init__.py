@@ -6,12 +6,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from xsp.comm.gradients import sum_gradients
     from xsp.comm.mesh import init
+    from xsp.comm.whole import gather_tokens
     from xsp.errors import InputError, ShapeError, XspError
     from xsp.layout.pack import pack
+    from xsp.nn.log_probs import document_log_probs, log_probs
     from xsp.nn.loss import cross_entropy
     from xsp.sequence.attention import attention
 
-__all__ = ["InputError", "ShapeError", "XspError", "attention", "cross_entropy", "init", "pack", "sum_gradients"]
+__all__ = [
+    "InputError",
+    "ShapeError",
+    "XspError",
+    "attention",
+    "cross_entropy",
+    "document_log_probs",
+    "gather_tokens",
+    "init",
+    "log_probs",
+    "pack",
+    "sum_gradients",
+]
 
 # Loaded on first use, so that `xsp --help` does not wait for NumPy.
 _HOMES = {
@@ -20,7 +34,10 @@ _HOMES = {
     "XspError": "xsp.errors",
     "attention": "xsp.sequence.attention",
     "cross_entropy": "xsp.nn.loss",
+    "document_log_probs": "xsp.nn.log_probs",
+    "gather_tokens": "xsp.comm.whole",
     "init": "xsp.comm.mesh",
+    "log_probs": "xsp.nn.log_probs",
     "pack": "xsp.layout.pack",
     "sum_gradients": "xsp.comm.gradients",
 }

@@ -7,7 +7,6 @@ import xsp
 from tests.support import float64
 from tests.support.equal import assert_close
 from tests.support.jobs import documents
-from xsp.comm.collectives import gather_tokens
 
 LENGTHS = 9, 6
 X, WEIGHT = (np.random.default_rng(3).standard_normal(shape, np.float32) for shape in ((15, 3, 4), (96, 12)))
@@ -23,7 +22,7 @@ def with_torch(mesh):
     shard = xsp.pack(documents(*LENGTHS)).shard(mesh)
     x, weight = (torch.tensor(array, requires_grad=True) for array in (X[shard.indices], WEIGHT))
     torch.utils.checkpoint.checkpoint(loss_of, x, weight, shard, use_reentrant=False).backward()
-    return gather_tokens(x.grad, shard).numpy(), xsp.sum_gradients(weight.grad, mesh).numpy()
+    return xsp.gather_tokens(x.grad, shard).numpy(), xsp.sum_gradients(weight.grad, mesh).numpy()
 
 
 def with_mindspore(mesh):
@@ -32,7 +31,7 @@ def with_mindspore(mesh):
     shard = xsp.pack(documents(*LENGTHS)).shard(mesh)
     weight = ms.Parameter(ms.Tensor(WEIGHT), name="weight")
     _, (dx, dweights) = ms.value_and_grad(lambda x: loss_of(x, weight, shard), 0, [weight])(ms.Tensor(X[shard.indices]))
-    return gather_tokens(dx, shard).asnumpy(), xsp.sum_gradients(dweights, mesh)[0].asnumpy()
+    return xsp.gather_tokens(dx, shard).asnumpy(), xsp.sum_gradients(dweights, mesh)[0].asnumpy()
 
 
 @pytest.mark.parametrize(("name", "task"), [("torch-cpu", with_torch), ("mindspore-cpu", with_mindspore)])

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import xsp
-from xsp.comm import collectives
 from xsp.comm.mesh import Lane
 from xsp.layout.grid import DATA, SEQUENCE, WORLD
 from xsp.testing import collectives as conformance
@@ -37,7 +36,7 @@ def test_collectives_along_axis_1_of_transposes_pass_a_transport_that_refuses_st
 
 def gathered_weights(mesh):
     shard = xsp.pack([{"input_ids": range(15), "weight": np.arange(15, dtype=np.float32) / 2}]).shard(mesh)
-    return mesh.ops.to_numpy(collectives.gather_tokens(mesh.ops.from_numpy(shard["weight"]), shard)).tolist()
+    return mesh.ops.to_numpy(xsp.gather_tokens(mesh.ops.from_numpy(shard["weight"]), shard)).tolist()
 
 
 def test_fifteen_tokens_on_two_ranks_gather_to_fifteen(ranks):

@@ -7,7 +7,6 @@ import xsp
 from tests.support import float64
 from tests.support.equal import assert_close
 from tests.support.jobs import documents, targets_at
-from xsp.comm.collectives import gather_tokens
 
 
 def inputs(tokens, vocabulary, spread=1.0):
@@ -21,7 +20,7 @@ def share(mesh, records, hidden, weight, total=None):
     (loss,), pullback = ops.vjp(lambda x, w: [xsp.cross_entropy(x, w, shard, total_targets=total)], tensors)
     dhidden, dweight = pullback([ops.zeros([], "float32") + 1.0])
     loss, dweight = xsp.sum_gradients((loss, dweight), mesh)
-    dhidden = gather_tokens(dhidden, shard)
+    dhidden = xsp.gather_tokens(dhidden, shard)
     return {"loss": ops.to_numpy(loss), "dhidden": ops.to_numpy(dhidden), "dweight": ops.to_numpy(dweight)}
 
 

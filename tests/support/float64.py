@@ -4,7 +4,7 @@ import numpy as np
 
 from xsp.testing.reference import attention
 
-__all__ = ["attention", "cross_entropy", "visible"]
+__all__ = ["attention", "cross_entropy", "log_probs", "visible"]
 
 
 def visible(lengths, window=None, causal=True):
@@ -15,11 +15,17 @@ def visible(lengths, window=None, causal=True):
     return seen & ((distance >= 0) | (not causal)) & (abs(distance) < (window or np.inf))
 
 
-def cross_entropy(hidden, weight, targets, total):
-    hidden, weight, scored = hidden.astype(np.float64), weight.astype(np.float64), targets != -100
+def log_probs(hidden, weight, targets, upstream):
+    """With the gradients of their sum, weighed by `upstream`."""
+    hidden, weight = hidden.astype(np.float64), weight.astype(np.float64)
     logits = hidden @ weight.T
     logits -= logits.max(1, keepdims=True)
     log_p = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     chosen = np.equal.outer(targets, np.arange(len(weight)))
-    dlogits = (np.exp(log_p) - chosen) * scored[:, None] / total
-    return {"loss": -log_p[chosen].sum() / total, "dhidden": dlogits @ weight, "dweight": dlogits.T @ hidden}
+    dlogits = (chosen - np.exp(log_p)) * ((targets != -100) * upstream)[:, None]
+    return {"log_probs": (log_p * chosen).sum(1), "dhidden": dlogits @ weight, "dweight": dlogits.T @ hidden}
+
+
+def cross_entropy(hidden, weight, targets, total):
+    found = log_probs(hidden, weight, targets, -1 / total)
+    return {"loss": -found.pop("log_probs").sum() / total, **found}

@@ -5,15 +5,12 @@ The job's loss is the sum of its ranks' losses, so each gradient here is its col
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from xsp.api.ops import Ops, Tensor
 from xsp.api.transport import Pending
 from xsp.comm.group import Group
 from xsp.comm.mesh import MeshShard
 from xsp.errors import ShapeError
-from xsp.layout.grid import SEQUENCE, TENSOR
-from xsp.layout.shard import indices_of
+from xsp.layout.grid import TENSOR
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
@@ -59,13 +56,6 @@ def sum_over_tp(x: Tensor, shard: MeshShard) -> Tensor:
     """This rank's rows of the tp group's sum, given its term for all rows of `shard.joined`."""
     group = shard.mesh.group(TENSOR)
     return reduce_scatter(x, group, shard.portion_sizes) if shard.portions else all_reduce(x, group)
-
-
-def gather_tokens(x: Tensor, shard: MeshShard) -> Tensor:
-    """The whole pack's rows, in order, from each rank's [tokens, ...]."""
-    ops, held = shard.mesh.ops, [indices_of(ranges) for ranges in shard.owners]
-    rows = all_gather(x, shard.mesh.group(SEQUENCE), [len(indices) for indices in held])
-    return ops.take(rows, ops.from_numpy(np.argsort(np.concatenate(held))))
 
 
 def _check(call: str, x: Tensor, group: Group, sizes: Sequence[int], axis: int, expected: int) -> None:

@@ -1,7 +1,7 @@
 """A pack: documents laid end to end, with everything per token prepared before any split."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Pack:
     """0, then where each document ends. Attention and positions never cross a bound, and no document is empty."""
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """A user's own arrays, with one row for each token."""
+    empty: tuple[int, ...] = ()
+    """The numbers of a user's records that had no token. They have no bounds, but keep their place in results."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -58,7 +60,7 @@ class Pack:
         owners = (even_split if grid.only_ulysses else early_and_late_split)(len(self), grid.sp)
         own = owners[grid.index("sp", mesh.rank)]
         rows = even_split(sum(map(len, own)), grid.tp) if grid.tp > 1 and grid.tp_sequence_parallel else ()
-        return Shard(mesh, self.bounds, owners, fields, tuple(rows_of(own, part) for (part,) in rows))
+        return Shard(mesh, self.bounds, owners, fields, tuple(rows_of(own, part) for (part,) in rows), self.empty)
 
 
 def pack(documents: Iterable[Mapping[str, Any]]) -> Pack:
@@ -72,7 +74,8 @@ def pack(documents: Iterable[Mapping[str, Any]]) -> Pack:
                 f"but document 0 has {sorted(parts[0].extras)}."
             )
         parts.append(part)
-    return Pack.join([part for part in parts if len(part)] or parts)
+    empty = tuple(number for number, part in enumerate(parts) if not len(part))
+    return replace(Pack.join([part for part in parts if len(part)] or parts), empty=empty)
 
 
 def _document(record: Mapping[str, Any], where: str) -> Pack:

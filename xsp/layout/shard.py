@@ -66,6 +66,8 @@ class Shard(Generic[MeshT]):
     """Every per-token field of the whole pack."""
     portions: Ownership = ()
     """If tp divides an sp rank's tokens further, the ranges of each rank of this one's tp group."""
+    empty: tuple[int, ...] = ()
+    """As in the pack."""
     noise: int | None = None
     """The seed of this step's dropout, if there is to be any."""
     shared: dict[Hashable, Any] = field(default_factory=dict, repr=False)
@@ -107,6 +109,17 @@ class Shard(Generic[MeshT]):
     @property
     def positions(self) -> Ints:
         return self["positions"]
+
+    @property
+    def document_count(self) -> int:
+        """Of the whole pack, with the empty ones."""
+        return len(self.bounds) - 1 + len(self.empty)
+
+    @property
+    def documents(self) -> Ints:
+        """The number of each token's document."""
+        numbers = np.delete(np.arange(self.document_count, dtype=np.int64), self.empty)
+        return numbers[np.searchsorted(self.bounds, self.indices, "right") - 1]
 
     @property
     def pack_targets(self) -> int:

@@ -1,0 +1,71 @@
+"""What the loss and the log-probabilities share: logits are made for a tile of targets, and never for all."""
+
+import numpy as np
+
+from xsp.api.ops import Tensor
+from xsp.comm.collectives import gather_over_tp
+from xsp.comm.mesh import Mesh, MeshShard, require_shard
+from xsp.errors import InputError
+from xsp.layout.grid import TENSOR
+from xsp.layout.segments import blocks_of
+from xsp.layout.shard import IGNORE, Ints, even_split
+
+
+def target_tiles(shard: MeshShard, width: int) -> list[Ints]:
+    """The rows that have a target.
+
+    A tile's logits are about as large as the weight: smaller tiles would spend their time adding to its gradient.
+    """
+    scored = np.flatnonzero(shard.targets != IGNORE)
+    return [scored[tile.start : tile.stop] for tile in blocks_of(range(len(scored)), min(max(width, 128), 2048))]
+
+
+def own_projection(hidden: Tensor, head_weight: Tensor, shard: MeshShard, where: str) -> tuple[Tensor, Tensor, range]:
+    """From a user's arguments, the rows of `shard.joined`, this rank's rows of the weight, and their token ids."""
+    require_shard(shard, where)
+    mesh = shard.mesh
+    if not (mesh.ops.is_tensor(hidden) and mesh.ops.is_tensor(head_weight)):
+        raise InputError(f"{where}: the inputs must be tensors of {mesh.backend.name}, which XSP_BACKEND chose.")
+    vocabulary = check_projection(hidden, head_weight, shard, where)
+    check_vocabulary(shard, "targets", vocabulary, where)
+    (own,) = even_split(vocabulary, mesh.grid.tp)[mesh.index("tp")]
+    rows = head_weight if len(own) == vocabulary else mesh.ops.narrow(head_weight, 0, own)
+    return gather_over_tp(hidden, shard), rows, own
+
+
+def softmax_loss(logits_TV: Tensor, targets: Ints, own: range, mesh: Mesh) -> tuple[Tensor, Tensor]:
+    """The kernel of that name for a vocabulary that tp divides: one number a row travels.
+
+    The losses are of only those rows whose target lies in `own`.
+    """
+    ops, group = mesh.ops, mesh.group(TENSOR)
+    if group.size == 1:
+        return mesh.kernels.softmax_loss(logits_TV, targets)
+    axes = mesh.axes("loss", tokens=len(targets), vocabulary=len(own), ranks=group.size)
+    wide_TV = ops.cast(logits_TV, "float32")
+    p_TV = ops.softmax(wide_TV)
+    mine_T = ops.max(wide_TV, 1) - ops.log(ops.max(p_TV, 1))
+    all_RT = axes.reshape(group.all_gather(mine_T).wait(), "(ranks tokens) -> ranks tokens")
+    top_T = ops.max(all_RT, 0)
+    total_T = top_T + ops.log(ops.sum(ops.exp(all_RT - top_T), 0))
+    rows = np.flatnonzero((own.start <= targets) & (targets < own.stop))
+    chosen, flat = (
+        ops.from_numpy(rows * len(own) + targets[rows] - own.start),
+        "tokens vocabulary -> (tokens vocabulary)",
+    )
+    losses = ops.take(total_T, ops.from_numpy(rows)) - ops.take(axes.reshape(wide_TV, flat), chosen)
+    p_TV = p_TV * axes.reshape(ops.exp(mine_T - total_T), "tokens -> tokens ()")
+    grad = ops.index_add(axes.reshape(p_TV, flat), chosen, ops.zeros([len(rows)], "float32") - 1.0)
+    return losses, ops.cast(axes.reshape(grad, "(tokens vocabulary) -> tokens vocabulary"), ops.dtype(logits_TV))
+
+
+def check_projection(hidden: Tensor, weight: Tensor, shard: MeshShard, where: str, **known: int) -> int:
+    """Gives the weight's rows."""
+    width = shard.mesh.axes(f"{where}: hidden", tokens=len(shard)).check(hidden, "tokens width")["width"]
+    return shard.mesh.axes(f"{where}: weight", width=width, **known).check(weight, "vocabulary width")["vocabulary"]
+
+
+def check_vocabulary(shard: MeshShard, field: str, vocabulary: int, where: str) -> None:
+    """The whole pack is checked, so that all of its ranks refuse together."""
+    if (largest := shard.whole[field].max(initial=0)) >= vocabulary:
+        raise InputError(f"{where}: the token id {largest} is outside the vocabulary of {vocabulary}.")
