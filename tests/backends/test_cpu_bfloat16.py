@@ -47,20 +47,20 @@ def draw(queries, keys, dim=64, value_dim=64):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_kind_of_mask(monkeypatch, name):
+def test_every_kind_of_mask_is_as_accurate_as_in_torch(monkeypatch, name):
     queries, keys, band = CASES[name]
     segments = Segments(np.array(queries), np.array(keys), **band)
     assert_as_good_as_torchs(monkeypatch, draw(queries[-1], keys[-1]), segments, 0.125)
 
 
 @pytest.mark.parametrize("spread", [1, 8])
-def test_narrow_values_and_sharp_scores(monkeypatch, spread):
+def test_narrow_values_and_sharp_scores_are_as_accurate_as_in_torch(monkeypatch, spread):
     q, *others = draw(200, 600, 24, 16)
     assert_as_good_as_torchs(monkeypatch, [q * spread, *others], Segments(np.array([0, 200]), np.array([0, 600])), 0.25)
 
 
 @pytest.mark.parametrize("gap", [20, 200, 20_000, -200])
-def test_early_keys_that_score_far_from_the_last(monkeypatch, gap):
+def test_early_keys_that_score_far_from_the_last_cost_no_accuracy(monkeypatch, gap):
     q, k, v, dout = draw(200, 600)
     q[..., 0], k[:100, :, 0], k[100:, :, 0] = 8, gap, 0
     assert_as_good_as_torchs(monkeypatch, [q, k, v, dout], Segments(np.array([0, 200]), np.array([0, 600])), 0.125)

@@ -17,7 +17,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.commands.jobs import read_metrics, write_job
+from tests.checkpoint.runs import curve
+from tests.commands.jobs import write_job
 from xsp.api.select import load_backend
 from xsp.checkpoint.manifest import Manifest
 from xsp.checkpoint.shelf import Shelf
@@ -118,7 +119,7 @@ def whole_steps(run):
 
 
 def outcome(run):
-    metrics = [[line[key] for key in ("step", "loss", "grad_norm", "lr", "tokens")] for line in read_metrics(run)]
+    metrics = curve(run)
     newest = Manifest.read(Shelf(run / "checkpoints").folder(len(metrics)))
     return metrics, newest.updates, newest.files, (run / "final" / "model.safetensors").read_bytes()
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from tests.commands.jobs import read_metrics, write_records
 from tests.support.jobs import documents
-from tests.support.layouts import _Reusing
+from tests.support.layouts import reconnected
 from xsp.checkpoint.parts import write_part
 from xsp.comm.mesh import Mesh
 from xsp.commands.failure import Failure
@@ -48,7 +48,7 @@ def run_all(mesh, commands):
     made = {}
 
     def join(job):
-        return Mesh.connect(mesh.backend, job.grid, mesh.transport and _Reusing(mesh.transport, made))
+        return reconnected(mesh, job.grid, made)
 
     with mock.patch.object(Job, "join", join), mock.patch.object(Mesh, "close"):
         endings = []

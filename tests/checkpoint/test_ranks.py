@@ -80,9 +80,8 @@ def test_a_checkpoint_holds_each_value_once_and_the_bias_that_has_moved(saved):
         parts = map(load_file, run.glob("checkpoints/step-2/*.safetensors"))
         weights = (x for key, x in tensors(run / "final").items() if "inv_freq" not in key)
         assert sum(x.size for part in parts for x in part.values()) == 3 * sum(x.size for x in weights)
-    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
-    moved = tensors(saved["experts"][0] / "unbroken/checkpoints/step-2")[f"weight/{bias}/0:8"]
-    assert not np.array_equal(moved, tensors(experts.deepseek())[bias])
+    moved = tensors(saved["experts"][0] / "unbroken/checkpoints/step-2")[f"weight/{experts.BIAS}/0:8"]
+    assert not np.array_equal(moved, tensors(experts.deepseek())[experts.BIAS])
 
 
 @pytest.mark.slow

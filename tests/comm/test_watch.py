@@ -6,9 +6,9 @@ import time
 import pytest
 
 from xsp.checkpoint.shelf import Shelf
-from xsp.comm.together import require_agreement, together
+from xsp.comm.together import together
 from xsp.comm.watch import Watch
-from xsp.errors import InputError, XspError
+from xsp.errors import XspError
 from xsp.layout.grid import SEQUENCE, TENSOR
 from xsp.train.saving import Saver
 
@@ -115,16 +115,3 @@ def test_strict_checking_reports_a_mismatch_before_the_call(ranks):
     ]
     assert [part in message for part, message in zip(words, messages, strict=True)] == [True] * 5
     assert total == [2]
-
-
-def disagreeing(mesh):
-    require_agreement(mesh, {"optim.lr": "0.1"})
-    with pytest.raises(InputError) as refusal:
-        require_agreement(mesh, {"optim.lr": "0.1", "the data's checksum": "数据" if mesh.rank == 1 else "ab"})
-    return str(refusal.value)
-
-
-def test_ranks_with_different_jobs_are_told_the_difference(ranks):
-    assert set(ranks(disagreeing, dp=3)) == {
-        "The ranks were given different jobs:\n- the data's checksum is ab on ranks 0, 2, but 数据 on rank 1"
-    }

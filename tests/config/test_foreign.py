@@ -1,19 +1,10 @@
 import pytest
 from typer.main import get_command
 
+from tests.config.loading import PATHS, refusal
 from xsp.commands.main import app
 from xsp.config import foreign, keys
-from xsp.config.load import load
 from xsp.config.mindformers.rules import HONOURED
-from xsp.errors import InputError
-
-PATHS = ["model.path=m", "data.path=d"]
-
-
-def refusal(*arguments):
-    with pytest.raises(InputError) as caught:
-        load(arguments)
-    return str(caught.value)
 
 
 def test_every_option_is_refused_with_a_key_that_exists():

@@ -4,11 +4,10 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
+from tests.config.loading import PATHS, refusal
 from xsp.config.load import load
 from xsp.config.schema import Config, DataConfig
-from xsp.errors import InputError
 
-PATHS = ["model.path=m", "data.path=d"]
 JOB = "model:\n  path: 模型\ndata:\n  path: 007\n\n  shuffle: False\noptim: {lr: 3e-4, betas: [0.8, 0.9]}\n"
 
 
@@ -19,12 +18,6 @@ def saved(tmp_path):
         return str(tmp_path / name)
 
     return save
-
-
-def refusal(*arguments):
-    with pytest.raises(InputError) as caught:
-        load(arguments)
-    return str(caught.value)
 
 
 def test_arguments_win_over_the_file_and_later_ones_over_earlier(saved):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.config.loading import PATHS
 from tests.config.tables import TABLES
 from xsp.config import keys
 from xsp.config.load import load
@@ -10,7 +11,6 @@ from xsp.config.load import load
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text("utf-8")
 ROWS = {key: row for key, *row in re.findall(r"^\| `(\w+\.\w+)` \| `?(.*?)`? \| (.*) \|$", PAGE, re.MULTILINE)}
-PATHS = ["model.path=m", "data.path=d"]
 
 
 def test_the_page_lists_exactly_the_keys_of_the_schema():

@@ -159,7 +159,7 @@ def test_what_would_change_the_maths_is_refused_with_its_line(edited, key, value
         ({"runner_config.epochs": 2}, "graph mode"),
     ],
 )
-def test_so_is_a_default_or_a_format_that_would(edited, changes, message):
+def test_a_default_or_a_format_that_would_change_the_maths_is_refused(edited, changes, message):
     with pytest.raises(InputError, match=message):
         load([edited(changes)])
 
@@ -171,11 +171,10 @@ def test_keys_without_effect_make_one_note(edited):
     assert note.startswith(f"These keys of {path} have no effect: {idle}.")
 
 
-@pytest.mark.parametrize("key", [f"{LOADER}.shuffle"])
-@pytest.mark.parametrize("value", [True, False])
-def test_the_note_says_where_the_data_differs_from_mindformers(edited, key, value):
-    (note,) = load_with_notes([edited({key: value})])[1]
-    assert (f" {key.rpartition('.')[2]} " in note) != value
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_the_note_says_that_mindformers_would_shuffle_data_that_xsp_does_not(edited, shuffle):
+    (note,) = load_with_notes([edited({f"{LOADER}.shuffle": shuffle})])[1]
+    assert (" shuffle " in note) != shuffle
 
 
 def test_the_inline_models_yarn_starts_from_its_one_length():

@@ -8,12 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import fp8, layouts, reference
 from tests.support.experts import deepseek
+from tests.support.folders import opened
 from tests.support.jobs import documents
 from xsp.errors import InputError
 from xsp.hub import weights
-from xsp.hub.checkpoint import Checkpoint
-from xsp.hub.source import locate
-from xsp.train.families import build_model
 
 UP = "model.layers.0.mlp.up_proj.weight"
 SCALE = f"{UP}_scale_inv"
@@ -22,11 +20,6 @@ SCALE = f"{UP}_scale_inv"
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return fp8.copies(reference.checkpoint(), tmp_path_factory.mktemp("llama"))
-
-
-def opened(folder, **overrides):
-    source = locate(str(folder))
-    return Checkpoint(source, build_model(source.settings(overrides)))
 
 
 def test_any_box_is_that_box_of_the_whole_dequantised_matrix(llama):
@@ -50,7 +43,7 @@ def test_every_byte_means_what_it_does_in_torch_and_scales_may_have_16_bits(tmp_
     np.testing.assert_array_equal(found.ravel(), (codes.float() * scales.float()).numpy().ravel())
 
 
-def test_it_trains_as_its_dequantised_copy_does_in_transformers(ranks, tmp_path):
+def test_an_fp8_checkpoint_trains_as_its_dequantised_copy_does_in_transformers(ranks, tmp_path):
     (folder, plain), step = fp8.copies(deepseek(), tmp_path), [documents(17, 1, 6), documents(9, seed=1)]
     cases = [layouts.Case(folder, [step], (layout,)) for layout in ("parallel.tp=2", "parallel.zero=3")]
     layouts.assert_all_equal(ranks, 2, cases, lambda case: reference.gradients(plain, [step]))

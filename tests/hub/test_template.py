@@ -10,8 +10,8 @@ from xsp.hub.source import locate
 
 PLAIN = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>\n{{ m.content | trim }}<end> {% endfor %}"
-    "{% if add_generation_prompt %}<assistant>\n\n{% endif %}"
-).replace("\n\n", "{{ '\\n' }}")
+    "{% if add_generation_prompt %}<assistant>{{ '\\n' }}{% endif %}"
+)
 MARKED = (
     "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<end>"
     "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, models, normalizers, processors
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
 from xsp.errors import InputError
@@ -52,6 +52,23 @@ def reference_ids(path, texts):
 def test_ids_are_those_of_transformers_with_one_closing_eos(folder, model_type, options):
     ids = encoder(folder, options | {"eos_token": "</s>"}, model_type=model_type).encode(TEXTS)
     assert ids == reference_ids(folder, TEXTS)
+
+
+def test_a_tokenizer_in_deepseeks_form_gives_the_ids_of_transformers(tmp_path):
+    """It splits bytes by its own rules, though it names Llama's class, and asks for a BOS that it does not add."""
+    first, last = "<begin>", "<end>"
+    texts = ["hello world", "  12345 + 678\n\n", "长序列训练 ok", f"{first}hello{last}", ""]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer, tokenizer.post_processor = normalizers.Sequence([]), processors.ByteLevel()
+    splits = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in (r"\p{N}{1,3}", r"\p{Han}+", r" ?\p{L}+|\s+")]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=[first, last], show_progress=False))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    options = {"tokenizer_class": "LlamaTokenizerFast", "legacy": True, "add_bos_token": True, "add_eos_token": False}
+    options |= {
+        key: {"__type": "AddedToken", "content": token} for key, token in (("bos_token", first), ("eos_token", last))
+    }
+    assert encoder(tmp_path, options, model_type="deepseek_v3").encode(texts) == reference_ids(tmp_path, texts)
 
 
 def test_stored_truncation_and_padding_are_not_applied(folder):

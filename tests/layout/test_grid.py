@@ -37,6 +37,8 @@ def test_degrees_that_do_not_fit_name_those_that_do():
     assert Grid.fit(6, sp=3) == Grid(dp=2, sp=3)
     with pytest.raises(InputError, match=r"is 6, but sp 4 needs a multiple of 4\..*sp can be 1, 2, 3, 6"):
         Grid.fit(6, sp=4)
+    with pytest.raises(InputError, match=r"tp can be 1, 2, 3, 6\."):
+        Grid.fit(6, tp=4)
 
 
 @st.composite
@@ -64,7 +66,7 @@ def test_every_group_exists_under_every_order(order, data):
     assert_groups(data.draw(grids(order)))
 
 
-def test_the_groups_of_2048_ranks():
+def test_every_group_exists_among_2048_ranks():
     assert_groups(Grid(dp=64, sp=2, tp=4, pp=4, ep=32, order=("sp", "pp", "tp", "dp")))
 
 

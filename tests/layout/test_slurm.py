@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from tests.layout.test_launch import MASTER, TORCHRUN, WORKER, launch_in, without
+from tests.layout.launchers import MASTER, TORCHRUN, WORKER, launch_in, without
 from xsp.errors import InputError
 from xsp.layout.launch import Launch
 from xsp.layout.slurm import first_host, port_of, tasks_on
@@ -65,11 +65,11 @@ def test_only_under_srun_is_a_single_visible_card_the_ranks_own():
         ("rack[2-3]-gpu[07,09]-ib.example,spare", "rack2-gpu07-ib.example"),
     ],
 )
-def test_the_first_host_of_a_compressed_list(nodes, first):
+def test_the_first_host_is_read_from_a_compressed_list(nodes, first):
     assert first_host(nodes) == first
 
 
-def test_repeated_task_counts():
+def test_a_repeated_task_count_stands_for_that_many_nodes():
     assert [tasks_on(node, "2(x3),1,4(x2)") for node in range(6)] == [2, 2, 2, 1, 4, 4]
 
 

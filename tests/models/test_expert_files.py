@@ -1,4 +1,4 @@
-"""The files of DeepSeek-V3 and Qwen3-MoE: the makers' configs, checkpoints and tokenizers, and xsp's exports."""
+"""The files of DeepSeek-V3 and Qwen3-MoE: the makers' configs and checkpoints, and xsp's exports."""
 
 import json
 
@@ -7,29 +7,20 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import xsp
 from tests.commands.adapters import prepared
-from tests.commands.jobs import DOCUMENTS, XSP, read_metrics, succeed, write_job
-from tests.hub.test_fp8 import opened
-from tests.hub.test_tokenizer import encoder, reference_ids
+from tests.commands.jobs import DOCUMENTS, XSP, read_metrics, succeed
 from tests.support import fp8, reference
-from tests.support.experts import deepseek, qwen3_moe
+from tests.support.experts import BIAS, deepseek, qwen3_moe
+from tests.support.folders import loaded, opened, tensors_in
 from tests.support.published import DEEPSEEK_V3, QWEN3_30B_A3B
 from xsp.errors import InputError
 from xsp.hub.settings import Settings
 from xsp.train.families import build_model
 from xsp.train.result import write_result
 
-BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 RECORDS = [{"input_ids": ids} for ids in DOCUMENTS]
-
-
-@pytest.fixture
-def job(tmp_path, monkeypatch):
-    monkeypatch.setenv("XSP_BACKEND", "torch-cpu")
-    return write_job(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -73,31 +64,6 @@ def test_stacks_that_do_not_fit_are_refused(tmp_path):
             opened(fp8.rewritten(qwen3_moe(), tmp_path / str(number), tensors | {name: stack}))
 
 
-def test_a_tokenizer_in_deepseeks_form_gives_the_ids_of_transformers(tmp_path):
-    """It splits bytes by its own rules, though it names Llama's class, and asks for a BOS that it does not add."""
-    first, last = "<begin>", "<end>"
-    texts = ["hello world", "  12345 + 678\n\n", "长序列训练 ok", f"{first}hello{last}", ""]
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer, tokenizer.post_processor = normalizers.Sequence([]), processors.ByteLevel()
-    splits = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in (r"\p{N}{1,3}", r"\p{Han}+", r" ?\p{L}+|\s+")]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=[first, last], show_progress=False))
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    options = {"tokenizer_class": "LlamaTokenizerFast", "legacy": True, "add_bos_token": True, "add_eos_token": False}
-    options |= {
-        key: {"__type": "AddedToken", "content": token} for key, token in (("bos_token", first), ("eos_token", last))
-    }
-    assert encoder(tmp_path, options, model_type="deepseek_v3").encode(texts) == reference_ids(tmp_path, texts)
-
-
-def loaded(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, experts_implementation="eager"
-    )
-    assert not any(loading.values())
-    return model
-
-
 def as_published(folder):
     """In FP8, with a multi-token-prediction layer after the last one."""
     tensors = load_file(deepseek() / "model.safetensors")
@@ -119,7 +85,7 @@ def test_an_export_gives_the_trained_loss_in_transformers(family, job, tmp_path)
     own = [f"model.path={as_published(tmp_path)}", "moe.bias_rate=0.1"]
     job += own if family == "deepseek" else [f"model.path={qwen3_moe()}"]
     (trainer, _), pack = trained([*job, "moe.balance_loss=0.01"], 1), xsp.pack(RECORDS)
-    write_result(tmp_path / "final", prepared(job), trainer.export(), "float32")
+    write_result(tmp_path / "final", prepared(job).origin, trainer.export(), "float32")
     loss = trainer.differentiate([pack], pack.target_count).loss
     assert reference.backward(loaded(tmp_path / "final"), RECORDS) == pytest.approx(loss, rel=1e-5)
 
@@ -135,7 +101,7 @@ def test_a_job_on_every_axis_exports_the_model_that_it_trained(job, tmp_path):
     assert found == pytest.approx(losses, rel=0.02)
     config = json.loads((final / "config.json").read_text())
     assert (config["num_nextn_predict_layers"], {"quantization_config", "auto_map"} & config.keys()) == (0, set())
-    tensors = {name: tensor for file in final.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    tensors = tensors_in(final)
     assert {name: t.dtype for name, t in tensors.items() if t.dtype != torch.bfloat16} == {BIAS: torch.float32}
     nudges = (tensors[BIAS] - load_file(deepseek() / "model.safetensors")[BIAS]) / 0.001
     assert nudges.abs().max().round() == 2

@@ -1,6 +1,7 @@
 """LoRA on experts: its gradients, and its adapters on their way to and from PEFT."""
 
 import json
+import re
 import time
 
 import peft
@@ -9,14 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests.commands.adapters import finish, logits, prepared, save_adapter
-from tests.commands.jobs import write_job
-from tests.commands.test_lora import refusal
-from tests.models.test_expert_files import BIAS, loaded
 from tests.support import expert_adapters, fp8, layouts, reference
-from tests.support.experts import deepseek, qwen3_moe
+from tests.support.experts import deepseek, lopsided, qwen3_moe
+from tests.support.folders import loaded, tensors_in
 from tests.support.jobs import documents
 from tests.support.published import DEEPSEEK_V3
 from xsp.commands.export import export
+from xsp.errors import InputError
 from xsp.hub.adapter_names import targets_for
 from xsp.hub.settings import Settings
 from xsp.nn.lora import Lora, adapt
@@ -26,28 +26,15 @@ pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.fil
 STEP = [documents(17, 1, 6), documents(9, seed=1)]
 
 
-@pytest.fixture
-def job(tmp_path, monkeypatch):
-    monkeypatch.setenv("XSP_BACKEND", "torch-cpu")
-    monkeypatch.chdir(tmp_path)
-    return write_job(tmp_path)
-
-
-def all_to_the_first_expert(folder):
-    model = deepseek(n_routed_experts=4, num_experts_per_tok=1, n_group=1, topk_group=1, norm_topk_prob=False)
-    return fp8.rewritten(model, folder, load_file(model / "model.safetensors") | {BIAS: torch.tensor([9.0, 0, 0, 0])})
-
-
 def test_gradients_are_equal_under_ep_and_tp_and_idle_experts_get_zero(ranks, tmp_path):
-    lopsided = all_to_the_first_expert(tmp_path / "lopsided")
+    skewed = lopsided()
     adapters = {
-        model: expert_adapters.save(model, tmp_path / f"on-{model.name}")
-        for model in (deepseek(), qwen3_moe(), lopsided)
+        model: expert_adapters.save(model, tmp_path / f"on-{model.name}") for model in (deepseek(), qwen3_moe(), skewed)
     }
     options = [(model, layout) for model in (deepseek(), qwen3_moe()) for layout in ("parallel.tp=2", "parallel.ep=2")]
-    options.append((lopsided, "parallel.ep=2"))
+    options.append((skewed, "parallel.ep=2"))
     cases = [layouts.Case(model, [STEP], (layout, f"lora.path={adapters[model]}")) for model, layout in options]
-    cases.append(layouts.Case(lopsided, [STEP], ("parallel.ep=2",)))
+    cases.append(layouts.Case(skewed, [STEP], ("parallel.ep=2",)))
 
     def expected(case):
         if len(case.settings) == 1:
@@ -80,7 +67,7 @@ def test_peft_loads_the_adapter_whole_and_xsp_merges_it_and_starts_from_it(job, 
         loaded("merged"),
     ):
         torch.testing.assert_close(logits(model), wanted)
-    first, second = (prepared([*job, f"lora.path={path}"]) for path in ("start", "run/final"))
+    first, second = (prepared([*job, f"lora.path={path}"]).origin for path in ("start", "run/final"))
     assert (second.model.adapted, second.config.lora.targets) == (first.model.adapted, first.config.lora.targets)
 
 
@@ -92,7 +79,8 @@ def test_all_linear_takes_the_experts_and_leaves_the_router(job):
     some = prepared([*job, f"model.path={deepseek()}", ups]).origin.model.adapted
     assert some == tuple(f"model.layers.1.mlp.experts.{number}.up_proj" for number in range(8))
     one = "lora={rank: 2, targets: [experts.0.up_proj]}"
-    assert "all of a layer's experts or none" in refusal(prepared, [*job, f"model.path={deepseek()}", one])
+    with pytest.raises(InputError, match="all of a layer's experts or none"):
+        prepared([*job, f"model.path={deepseek()}", one])
 
 
 @pytest.mark.parametrize(("family", "targets"), [(deepseek, ["down_proj", "kv_b_proj"]), (qwen3_moe, ["q_proj"])])
@@ -114,7 +102,8 @@ def test_adapters_with_other_maths_are_refused_by_name(job, tmp_path):
         "some": "Missing: base_model.model.model.layers.0.mlp.experts.7.gate_proj.lora_A.weight",
     }
     for adapter, words in cases.items():
-        assert words in refusal(prepared, [*job, f"model.path={qwen3_moe()}", f"lora.path={adapter}"])
+        with pytest.raises(InputError, match=re.escape(words)):
+            prepared([*job, f"model.path={qwen3_moe()}", f"lora.path={adapter}"])
 
 
 def test_a_merge_dequantises_all_of_an_fp8_base(job, tmp_path):
@@ -137,11 +126,7 @@ def test_a_new_adapter_merges_to_the_full_export(job, tmp_path, family, init):
     finish([*job, "output.dir=full"])
     finish([*job, "lora.rank=2"])
     export("run", "merged", merged=True)
-    merged, full = (
-        {name: tensor for file in (tmp_path / folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
-        for folder in ("merged", "full/final")
-    )
-    torch.testing.assert_close(merged, full, rtol=0, atol=0)
+    torch.testing.assert_close(tensors_in(tmp_path / "merged"), tensors_in(tmp_path / "full/final"), rtol=0, atol=0)
     torch.testing.assert_close(logits(loaded("full/final")), logits(loaded("merged")))
 
 

@@ -4,18 +4,12 @@ import re
 
 import pytest
 
-from tests.models.test_layouts import RECOMPUTE, UNDIVIDED, assert_tracks_adamw, expected
+from tests.models.cases import RECOMPUTE, UNDIVIDED, assert_tracks_adamw, checked, expected
 from tests.support import layouts, reference
 from tests.support.experts import YARN, deepseek, qwen3_moe
 from tests.support.jobs import documents, targets_at
 from tests.support.layouts import Case
-from xsp.config.load import load
 from xsp.errors import InputError
-from xsp.hub.source import locate
-from xsp.train.adapting import settle_lora, with_lora
-from xsp.train.families import build_model
-from xsp.train.job import grid_of
-from xsp.train.trainer import check_layout
 
 PACKS = [documents(*lengths, seed=seed) for seed, lengths in enumerate([(23, 1, 9), (14,), (2,), (5, 17)])]
 
@@ -98,13 +92,6 @@ def test_experts_work_under_any_order_of_the_axes_and_with_idle_ranks(ranks):
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(family, change):
     with pytest.raises(InputError, match=change.partition("=")[0]):
         checked(family(), f"model.overrides.{change}")
-
-
-def checked(folder, *settings):
-    config = load([f"model.path={folder}", "data.path=unused", *settings])
-    model = build_model(locate(str(folder)).settings(config.model.overrides))
-    check_layout(with_lora(model, settle_lora(config.lora, model)[0]), config, grid_of(config.parallel, None))
-    return model
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
+from tests.conftest import BACKENDS
 from tests.support import jobs, reference
-from tests.support.equal import assert_equal, error
+from tests.support.equal import assert_equal, assert_errs_at_most_twice
 from xsp.errors import InputError
 from xsp.hub.settings import Settings
 from xsp.train.families import build_model
@@ -65,24 +66,19 @@ def test_the_old_config_spelling_gives_the_same_model(mesh, tmp_path):
 
 
 @pytest.mark.parametrize("sp", [1, 3])
-def test_bfloat16_errs_at_most_twice_as_much_as_transformers(ranks, backend, sp):
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "mindspore-cpu"])
+def test_bfloat16_errs_at_most_twice_as_much_as_transformers(ranks, sp):
     folder, step = reference.checkpoint("qwen3", 9, 3), [[jobs.documents(150, 41)]]
-    if backend == "mindspore-cpu":
-        assert ranks(refusal_of_bfloat16) == ["train.dtype is bfloat16, but mindspore-cpu trains in float32."]
-        return
     exact, theirs = reference.gradients(folder, step), reference.gradients(folder, step, "bfloat16")
     ours = ranks(jobs.gradients, folder, step, ["train.dtype=bfloat16"], sp=sp)[0]
-    ratios = {
-        name: error(ours.grads[name], grad) / error(theirs.grads[name], grad) for name, grad in exact.grads.items()
-    }
-    assert max(ratios.values()) <= 2, ratios
+    assert_errs_at_most_twice(ours.grads, theirs.grads, exact.grads)
     assert ours.loss == pytest.approx(exact.loss, rel=2**-9)
 
 
-def refusal_of_bfloat16(mesh):
-    with pytest.raises(InputError) as refusal:
+@pytest.mark.parametrize("backend", ["mindspore-cpu"])
+def test_a_backend_without_bfloat16_refuses_it(mesh):
+    with pytest.raises(InputError, match=r"^train\.dtype is bfloat16, but mindspore-cpu trains in float32\.$"):
         mesh.backend.choose_dtype("bfloat16")
-    return str(refusal.value)
 
 
 @pytest.mark.parametrize(

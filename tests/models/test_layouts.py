@@ -1,65 +1,23 @@
 """Every family under tensor and sequence parallelism, against transformers and PEFT."""
 
-import ast
-from functools import cache, partial
+from functools import partial
 from itertools import product
 
-import numpy as np
 import pytest
 
-from tests.support import chatglm, layouts, reference
-from tests.support.equal import assert_close, assert_equal, error
+from tests.models.cases import FAMILIES, RECOMPUTE, UNDIVIDED, assert_tracks_adamw, expected, folder_of, lora_of
+from tests.support import layouts, reference
+from tests.support.equal import assert_errs_at_most_twice
 from tests.support.jobs import documents, targets_at
 from tests.support.layouts import Case
 
-ODD = {"vocab_size": 97, "intermediate_size": 50}
-"""Sizes that no tp divides."""
-DELTA = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 6,
-    "head_dim": 16,
-    # At a document's first token the delta net's output can be near zero, and its norm then magnifies rounding: with
-    # the usual eps, transformers' float32 gradients are themselves 1.5e-4 away from its float64 ones.
-    "rms_norm_eps": 1e-3,
-}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 3},
-    "mistral": {"sliding_window": 6},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {},
-    "qwen3_5_text": {"tie_word_embeddings": True, **DELTA},
-    "chatglm": {"padded_vocab_size": 97, "ffn_hidden_size": 50},
-}
 PACKS = [[*documents(23, 1, 9), {"input_ids": [3, 5, 3, 96, 7, 0]}], documents(14, seed=1)]
-UNDIVIDED, RECOMPUTE = "parallel.tp_sequence_parallel=false", "train.recompute=full"
 LAYOUTS = {
     2: [["parallel.tp=2"], ["parallel.sp=2"]],
     3: [["parallel.sp=3"]],
     4: [["parallel.tp=4"], ["parallel.tp=4", UNDIVIDED], ["parallel.sp=4"]],
     8: [["parallel.tp=2", "parallel.sp=2"]],
 }
-
-
-def folder_of(family):
-    if family == "chatglm":
-        return chatglm.checkpoint(**FAMILIES[family])
-    return reference.checkpoint(family, 4, 2, **ODD, **FAMILIES[family])
-
-
-def lora_of(case):
-    return next((setting.partition("=")[2] for setting in case.settings if setting.startswith("lora.path=")), None)
-
-
-def expected(case):
-    return _expected(case.folder, repr(case.steps[0]), lora_of(case))
-
-
-@cache
-def _expected(folder, packs, lora):
-    return reference.gradients(folder, [ast.literal_eval(packs)], lora=lora)
 
 
 @pytest.mark.parametrize("world", [2, *(pytest.param(world, marks=pytest.mark.slow) for world in (3, 4, 8))])
@@ -129,18 +87,6 @@ def test_three_steps_track_adamw_and_leave_all_replicas_identical(ranks, world, 
     assert_tracks_adamw(ranks, world, folder, steps, [layout, [*layout, f"lora.path={reference.adapter(folder)}"]])
 
 
-def assert_tracks_adamw(ranks, world, folder, steps, options):
-    # With the usual eps, AdamW turns the rounding of the smallest gradients into steps of full size.
-    cases = [Case(folder, steps, ("optim.weight_decay=0.5", "optim.eps=1e-4", *settings)) for settings in options]
-    for case, outcome in zip(cases, layouts.run(ranks, world, cases), strict=True):
-        results, weights = reference.train(
-            folder, [[step] for step in steps], case.rate, weight_decay=0.5, eps=1e-4, lora=lora_of(case)
-        )
-        assert_equal(outcome.first, expected(case))
-        np.testing.assert_allclose(outcome.results, results, rtol=1e-4)
-        assert_close({name: outcome.exported[name] for name in outcome.weights}, weights)
-
-
 @pytest.mark.slow
 def test_bfloat16_under_tp_errs_at_most_twice_as_much_as_the_reference(pool):
     folder, step = folder_of("qwen3_5_text"), [documents(150, 41)]
@@ -152,8 +98,4 @@ def test_bfloat16_under_tp_errs_at_most_twice_as_much_as_the_reference(pool):
     outcomes = layouts.run(partial(pool.run, backend="torch-cpu"), 4, cases)
     for case, ours in zip(cases, outcomes, strict=True):
         theirs = reference.gradients(folder, [step], "bfloat16", lora_of(case))
-        ratios = {
-            name: error(ours.first.grads[name], grad) / error(theirs.grads[name], grad)
-            for name, grad in expected(case).grads.items()
-        }
-        assert not {name: ratio for name, ratio in ratios.items() if ratio > 2}, case.settings
+        assert_errs_at_most_twice(ours.first.grads, theirs.grads, expected(case).grads)

@@ -1,8 +1,8 @@
-import json
+import copy
 
 import pytest
 
-from tests.models.test_layouts import DELTA, expected
+from tests.models.cases import DELTA, expected
 from tests.support import layouts, reference
 from tests.support.jobs import documents
 from xsp.errors import InputError
@@ -47,9 +47,7 @@ def test_the_4b_model_has_the_tensors_of_transformers():
     import transformers
 
     with torch.device("meta"):
-        theirs = transformers.Qwen3_5ForConditionalGeneration(
-            transformers.Qwen3_5Config(**json.loads(json.dumps(PUBLISHED)))
-        )
+        theirs = transformers.Qwen3_5ForConditionalGeneration(transformers.Qwen3_5Config(**copy.deepcopy(PUBLISHED)))
     model, shapes = built(), {name: tuple(weight.shape) for name, weight in theirs.named_parameters()}
     assert model.shapes == {name: shape for name, shape in shapes.items() if not model.carried(name)}
 

@@ -10,8 +10,7 @@ from functools import partial
 import pytest
 
 from tests.conftest import BACKENDS
-from tests.models.test_experts import checked
-from tests.models.test_layouts import FAMILIES, expected, folder_of
+from tests.models.cases import FAMILIES, checked, expected, folder_of
 from tests.support import layouts, reference
 from tests.support.experts import deepseek, qwen3_moe, with_balance_loss
 from tests.support.jobs import documents, targets_at

@@ -18,8 +18,3 @@ from xsp.train.families import build_model, small_config
 def test_a_tp_that_cannot_work_is_refused_with_those_that_would(family, change, tp, misfit, fitting):
     with pytest.raises(InputError, match=rf"parallel\.tp is {tp}, .* the model's {misfit}\. It can be {fitting}\. "):
         build_model(Settings(small_config(family) | change, "config.json")).check(Grid(tp=tp))
-
-
-def test_a_tp_that_does_not_divide_the_ranks_is_refused_with_those_that_do():
-    with pytest.raises(InputError, match=r"tp can be 1, 2, 3, 6\."):
-        Grid.fit(6, tp=4)

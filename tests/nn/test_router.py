@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support import jobs, layouts, reference
-from tests.support.equal import assert_close, assert_equal, error
-from tests.support.experts import deepseek, qwen3_moe, routings, with_balance_loss
+from tests.support.equal import assert_close, assert_equal, assert_errs_at_most_twice
+from tests.support.experts import deepseek, lopsided, qwen3_moe, routings, with_balance_loss
 from tests.support.layouts import Case
 from xsp.api.kernels import Kernels
 
@@ -48,7 +48,7 @@ def test_the_bias_follows_the_whole_steps_load_however_it_is_split(ranks):
         assert_close({name: outcome.exported[name] for name in biases}, biases, 1e-6)
 
 
-def noisy_gradients(mesh, folder, noisy):
+def noisy_gradients(mesh, folder, *settings):
     """Noise reaches the scores of every choice after the first pass's."""
     calls, choose = [], Kernels.choose_experts
 
@@ -58,19 +58,19 @@ def noisy_gradients(mesh, folder, noisy):
         return choose(self, scores + mesh.ops.from_numpy(noise) if len(calls) > 1 else scores, *arguments)
 
     with mock.patch.object(type(mesh.kernels), "choose_experts", noting):
-        return jobs.gradients(mesh, folder, [PACKS[:1]], ["train.recompute=full"] * noisy), len(calls)
+        return jobs.gradients(mesh, folder, [PACKS[:1]], settings), len(calls)
 
 
 def test_a_recompute_reuses_the_first_passs_routing_of_near_tied_scores(mesh):
     tied = reference.altered(deepseek(), {"gate.weight": lambda w: w * 1e-7, "correction_bias": lambda b: b * 0})
-    (plain, _), (recomputed, choices) = (noisy_gradients(mesh, tied, noisy) for noisy in (False, True))
-    assert choices == 1
+    plain, _ = noisy_gradients(mesh, tied)
+    recomputed, choices = noisy_gradients(mesh, tied, "train.recompute=full")
     assert_equal(recomputed, plain)
+    assert choices == 1
 
 
 def test_with_every_token_on_one_expert_the_step_ends_and_idle_experts_get_zeros(ranks):
-    small = deepseek(n_routed_experts=4, num_experts_per_tok=1, n_group=1, topk_group=1, norm_topk_prob=False)
-    folder = reference.altered(small, {"correction_bias": lambda bias: bias + np.float32([9, 0, 0, 0])})
+    folder = lopsided()
     cases = [Case(folder, [PACKS], ("parallel.ep=2", *more)) for more in ([], ["lora.rank=2", "train.recompute=full"])]
     full, adapted = layouts.run(ranks, 2, cases)
     assert_equal(full.first, reference.gradients(folder, [PACKS]))
@@ -86,5 +86,4 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(pool):
     exact, theirs = reference.gradients(folder, [step]), reference.gradients(folder, [step], "bfloat16")
     case = Case(folder, [step], ("train.dtype=bfloat16", "parallel={sp: 2, ep: 2, tp: 2, zero: 3}"))
     (ours,) = layouts.run(partial(pool.run, backend="torch-cpu"), 4, [case])
-    ratios = {name: error(ours.first.grads[name], g) / error(theirs.grads[name], g) for name, g in exact.grads.items()}
-    assert not {name: ratio for name, ratio in ratios.items() if ratio > 2}
+    assert_errs_at_most_twice(ours.first.grads, theirs.grads, exact.grads)

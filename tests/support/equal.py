@@ -17,3 +17,9 @@ def assert_equal(found, expected):
     assert found.loss == pytest.approx(expected.loss, rel=1e-5)
     assert found.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
     assert_close(found.grads, expected.grads)
+
+
+def assert_errs_at_most_twice(found, other, exact):
+    """Of three dicts of arrays: each of `found` is at most twice as far from the exact one as that of `other` is."""
+    errors = {name: (error(found[name], array), error(other[name], array)) for name, array in exact.items()}
+    assert not {name: (ours, theirs) for name, (ours, theirs) in errors.items() if not ours <= 2 * theirs}

@@ -1,7 +1,10 @@
 """Small checkpoints of the families that have experts."""
 
+import numpy as np
+
 from tests.support import reference
 
+BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 100.0,
@@ -36,6 +39,12 @@ def qwen3_moe(**config):
     return reference.checkpoint(
         "qwen3_moe", **{"moe_intermediate_size": 11, "num_experts": 8, "num_experts_per_tok": 2} | config
     )
+
+
+def lopsided():
+    """A DeepSeek-V3 that sends every token to the first of its four experts."""
+    small = deepseek(n_routed_experts=4, num_experts_per_tok=1, n_group=1, topk_group=1, norm_topk_prob=False)
+    return reference.altered(small, {BIAS: lambda bias: bias + np.float32([9, 0, 0, 0])})
 
 
 def routings(model):

@@ -59,6 +59,11 @@ def grid_for(world, settings):
     return grid_of(load(["model.path=unused", "data.path=unused", *settings]).parallel, world)
 
 
+def reconnected(mesh, grid, made):
+    """The same ranks in another grid. `made` keeps their communicators from one call to the next."""
+    return Mesh.connect(mesh.backend, grid, mesh.transport and _Reusing(mesh.transport, made))
+
+
 class _Reusing:
     """A transport that gives each case the communicators of earlier ones, since making them is slow."""
 
@@ -77,11 +82,8 @@ class _Reusing:
 
 
 def _outcomes(mesh, cases):
-    made, outcomes = {}, []
-    for case in cases:
-        transport = mesh.transport and _Reusing(mesh.transport, made)
-        outcomes.append(_outcome(Mesh.connect(mesh.backend, grid_for(mesh.grid.world, case.settings), transport), case))
-    return outcomes
+    made = {}
+    return [_outcome(reconnected(mesh, grid_for(mesh.grid.world, case.settings), made), case) for case in cases]
 
 
 def _outcome(mesh, case):

@@ -1,0 +1,25 @@
+"""A model's folder as xsp, transformers and safetensors read it."""
+
+import transformers
+from safetensors.torch import load_file
+
+from xsp.hub.checkpoint import Checkpoint
+from xsp.hub.source import locate
+from xsp.train.families import build_model
+
+
+def opened(folder, **overrides):
+    source = locate(str(folder))
+    return Checkpoint(source, build_model(source.settings(overrides)))
+
+
+def loaded(folder):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, experts_implementation="eager"
+    )
+    assert not any(loading.values())
+    return model
+
+
+def tensors_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
