@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from xsp.api import fused_routing, routing
 from xsp.api.backend import Backend, Usage
 from xsp.api.chunkwise import SLAB, DeltaInputs
+from xsp.api.idle import IdleAttention, IdleTransport
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor, Tensors
-from xsp.api.recording import RecordingTransport
 from xsp.api.transport import Pending
 from xsp.errors import XspError
 from xsp.layout.launch import Launch
-from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
 from xsp_torch.device import TorchDevice
 from xsp_torch.kernels import TorchKernels
@@ -31,7 +30,7 @@ def load(launch: Launch, kernels: Callable[[Ops], Kernels] | None = None) -> Bac
         ops,
         (kernels or _Cpu)(ops),
         _ShapeDevice(("bfloat16", "float32")),
-        lambda launch, _: RecordingTransport(ops, launch.rank, launch.world),
+        lambda launch, _: IdleTransport(ops, launch.rank, launch.world),
         {"torch": str(torch.__version__)},
     )
 
@@ -75,28 +74,8 @@ class _ShapeOps(TorchOps):
         )
 
 
-class ShapeKernels(Kernels):
+class ShapeKernels(IdleAttention):
     """Each at once, where the portable kernel's calls grow with the length or with the number of experts."""
-
-    def attention_forward(
-        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        self.ran("attention")
-        rows = q_THD.shape[:2]
-        return q_THD.new_empty((*rows, v_SKE.shape[2])), q_THD.new_empty(rows, dtype=torch.float32)
-
-    def attention_backward(
-        self,
-        dout_THE: Tensor,
-        q_THD: Tensor,
-        k_SKD: Tensor,
-        v_SKE: Tensor,
-        out_THE: Tensor,
-        lse_TH: Tensor,
-        segments: Segments,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return torch.empty_like(q_THD), torch.empty_like(k_SKD), torch.empty_like(v_SKE)
 
     def delta_forward(self, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> tuple[Tensor, Tensor]:
         self.ran("delta_rule")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.doctor import faults
-from xsp.api.recording import RecordingTransport
+from xsp.api.idle import IdleTransport
 from xsp.api.select import load_backend
 from xsp.comm.mesh import Mesh
 from xsp.doctor.calls import standard_calls
@@ -43,7 +43,7 @@ def subject_of(tmp_path):
 
 
 def mesh_of(subject, backend, rank):
-    transport = RecordingTransport(backend.ops, rank, subject.grid.world)
+    transport = IdleTransport(backend.ops, rank, subject.grid.world)
     return Mesh.connect(backend, subject.grid, transport).including(subject.groups())
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.sequence.recurrent import SPLITS, Convolution, Delta, expected, joined, run_all, shard_of
 from tests.support.equal import assert_close, error
 from xsp.comm.mesh import Mesh
+from xsp.comm.record import Calls
 from xsp.errors import InputError, ShapeError
 from xsp.layout.grid import Grid
 from xsp.layout.launch import Launch
@@ -109,7 +110,8 @@ def shapes_only(sp, rank):
 
 def sent(lengths, split, rank=1):
     """The bytes and the calls of one rank of 4, forward and backward, with 6 heads and 40 channels."""
-    mesh = shapes_only(4, rank)
+    mesh, calls = shapes_only(4, rank), Calls()
+    mesh.record.listeners.append(calls)
     shard, ops = shard_of(mesh, lengths, split), mesh.ops
     shapes = (3, 16), (3, 16), (6, 8), (6,), (6,), (40,)
     inputs = [*(ops.zeros([len(shard), *shape], "bfloat16") for shape in shapes), ops.zeros([40, 4], "bfloat16")]
@@ -117,7 +119,7 @@ def sent(lengths, split, rank=1):
         lambda *xs: [gated_delta_rule(*xs[:5], shard, "delta"), causal_convolution(*xs[5:], shard, "conv")], inputs
     )
     pullback(outs)
-    return mesh.bytes_sent, [call.collective for call in mesh.transport.calls]
+    return mesh.bytes_sent, [call.collective for call in calls]
 
 
 @pytest.mark.parametrize(("split", "ranges"), [(SPLITS[0], 1), (SPLITS[1], 2)])

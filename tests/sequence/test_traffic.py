@@ -1,4 +1,4 @@
-"""What attention sends, counted at the transport, and when."""
+"""What attention sends, and when."""
 
 import math
 
@@ -8,6 +8,7 @@ import pytest
 import xsp
 from tests.support.attention import SLOW_LINKS
 from xsp.comm.mesh import Mesh
+from xsp.comm.record import Calls
 from xsp.layout.grid import SEQUENCE, Grid
 from xsp.layout.hardware import A100, ASCEND_910B, CPU
 from xsp.layout.launch import Launch
@@ -21,18 +22,18 @@ def rehearse(lengths, heads, kv_heads, grid, rank, hardware, watch=None):
     """One rank's collectives in forward and in backward, on shapes alone."""
     backend = shapes.load(Launch())
     backend.device.hardware = hardware
-    transport = backend.join(Launch(rank, grid.world), 1)
-    mesh = Mesh.connect(backend, grid, transport)
+    mesh, calls = Mesh.connect(backend, grid, backend.join(Launch(rank, grid.world), 1)), Calls()
+    mesh.record.listeners.append(calls)
     shard = xsp.pack([{"input_ids": np.zeros(length, int)} for length in lengths]).shard(mesh)
     inputs = [mesh.ops.zeros([len(shard), count, DIM], "bfloat16") for count in (heads, kv_heads, kv_heads)]
     shard.derived("same pack", lambda: None)
     if watch:
         watch(mesh)
     outputs, pullback = mesh.ops.vjp(lambda *qkv: [xsp.attention(*qkv, shard)], inputs)
-    forward = list(transport.calls)
+    forward = list(calls)
     pullback(outputs)
-    assert {call.dtype for call in transport.calls} <= {"bfloat16"}
-    return forward, transport.calls[len(forward) :]
+    assert {call.dtype for call in calls} <= {"bfloat16"}
+    return forward, calls[len(forward) :]
 
 
 def times_fewer_than_ulysses(lengths, heads, kv_heads, hardware):

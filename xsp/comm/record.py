@@ -46,6 +46,13 @@ class Listener:
         """The rank is about to do what its tensors' shapes do not tell, such as its part of an attention plan."""
 
 
+class Calls(list[Entry], Listener):
+    """A listener that keeps every collective."""
+
+    def calls(self, entry: Entry) -> None:
+        self.append(entry)
+
+
 class Record:
     """One for a mesh and all its groups. It keeps only totals: whoever wants more listens."""
 

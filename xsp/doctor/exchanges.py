@@ -3,14 +3,11 @@
 from dataclasses import replace
 
 from xsp.api.backend import Backend
-from xsp.api.kernels import Kernels
-from xsp.api.ops import Tensor
-from xsp.api.recording import RecordingTransport
+from xsp.api.idle import IdleAttention, IdleTransport
 from xsp.comm.mesh import Mesh, MeshShard
-from xsp.comm.record import Entry, Listener
+from xsp.comm.record import Calls
 from xsp.layout.grid import SEQUENCE, Grid
 from xsp.layout.pack import Pack
-from xsp.layout.segments import Segments
 from xsp.nn.delta_net import GatedDeltaNet
 from xsp.nn.latent_attention import LatentAttention
 from xsp.nn.model import Model
@@ -26,8 +23,8 @@ def attention_calls(model: Model, backend: Backend, grid: Grid, rank: int, dtype
     """Forward and backward of this stage's layers of each shape, on zeros. Nothing is sent and no score is computed."""
     if grid.sp == 1:
         return []
-    transport = RecordingTransport(backend.ops, rank, grid.world)
-    mesh, heard = Mesh.connect(replace(backend, kernels=_Idle(backend.ops)), grid, transport), _Heard()
+    transport = IdleTransport(backend.ops, rank, grid.world)
+    mesh, heard = Mesh.connect(replace(backend, kernels=IdleAttention(backend.ops)), grid, transport), Calls()
     mesh.record.listeners.append(heard)
     shard = pack.shard(mesh)
     layers = (layer for block in model.stage(grid, grid.index("pp", rank)) for layer in block.members())
@@ -65,29 +62,3 @@ def _pass_states(layer: GatedDeltaNet, shard: MeshShard, dtype: str) -> None:
     for backward in (False, True):
         Halo(shard, spec.taps - 1, 1 if backward else -1).around(x_TC)
         Relay(mesh.group(SEQUENCE), pieces, backward=backward)(effects, heads, dim, width)
-
-
-class _Heard(list[Entry], Listener):
-    def calls(self, entry: Entry) -> None:
-        self.append(entry)
-
-
-class _Idle(Kernels):
-    def attention_forward(
-        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        ops, rows = self.ops, q_THD.shape[:2]
-        return ops.zeros([*rows, v_SKE.shape[2]], ops.dtype(q_THD)), ops.zeros(rows, "float32")
-
-    def attention_backward(
-        self,
-        dout_THE: Tensor,
-        q_THD: Tensor,
-        k_SKD: Tensor,
-        v_SKE: Tensor,
-        out_THE: Tensor,
-        lse_TH: Tensor,
-        segments: Segments,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return self.ops.copy(q_THD), self.ops.copy(k_SKD), self.ops.copy(v_SKE)

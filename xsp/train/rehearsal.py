@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from xsp.api.backend import Backend, Usage
-from xsp.api.recording import RecordingTransport
+from xsp.api.idle import IdleTransport
 from xsp.api.registry import Registry
 from xsp.comm.mesh import Lane, Mesh
 from xsp.comm.record import Entry, Listener
@@ -83,7 +83,7 @@ class Rehearsal(Listener):
     @classmethod
     def of(cls, backend: Backend, grid: Grid, rank: int) -> "Rehearsal":
         transport = backend.join(Launch(rank, grid.world), 1.0)
-        if isinstance(transport, RecordingTransport):
+        if isinstance(transport, IdleTransport):
             transport.sums_on_arrival = not backend.device.accelerator
         return cls(Mesh.connect(backend, grid, transport))
 

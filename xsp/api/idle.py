@@ -1,31 +1,47 @@
-"""A transport with no other ranks behind it: it notes each call, and answers with zeros of the right shape."""
+"""Stand-ins for where only sizes matter. They do no work, and answer with zeros of the right shape."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor
 from xsp.api.transport import Communicator, Pending, Transport
+from xsp.layout.segments import Segments
 
 
-class Recorded(NamedTuple):
-    communicator: Communicator
-    collective: str
-    shape: tuple[int, ...]
-    dtype: str
-    send: tuple[int, ...] = ()
-    receive: tuple[int, ...] = ()
+class IdleAttention(Kernels):
+    def attention_forward(
+        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        self.ran("attention")
+        ops, rows = self.ops, q_THD.shape[:2]
+        return ops.zeros([*rows, v_SKE.shape[2]], ops.dtype(q_THD)), ops.zeros(rows, "float32")
+
+    def attention_backward(
+        self,
+        dout_THE: Tensor,
+        q_THD: Tensor,
+        k_SKD: Tensor,
+        v_SKE: Tensor,
+        out_THE: Tensor,
+        lse_TH: Tensor,
+        segments: Segments,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = (self.ops.zeros(x.shape, self.ops.dtype(x)) for x in (q_THD, k_SKD, v_SKE))
+        return dq, dk, dv
 
 
-class RecordingTransport(Transport):
+class IdleTransport(Transport):
+    """No other ranks are behind it."""
+
     def __init__(self, ops: Ops, rank: int, world: int) -> None:
         self.ops, self.rank, self.world = ops, rank, world
         self.store = _AllArrived(world)
-        self.calls: list[Recorded] = []
         self.sums_on_arrival = False
         """A reduce-scatter first receives every member's term, as on gloo, which takes a second whole buffer."""
 
     def connect(self, groups: Sequence[Sequence[int]]) -> Communicator | None:
-        return next((_Recording(self, len(ranks)) for ranks in groups if self.rank in ranks), None)
+        return next((_IdleCommunicator(self, len(ranks)) for ranks in groups if self.rank in ranks), None)
 
     def close(self) -> None:
         """Nothing is open."""
@@ -43,9 +59,9 @@ class _AllArrived:
         return self._counters[key]
 
 
-class _Recording(Communicator):
-    def __init__(self, transport: RecordingTransport, size: int) -> None:
-        self._ops, self._calls, self._size = transport.ops, transport.calls, size
+class _IdleCommunicator(Communicator):
+    def __init__(self, transport: IdleTransport, size: int) -> None:
+        self._ops, self._size = transport.ops, size
         self._sums_on_arrival = transport.sums_on_arrival
 
     def all_reduce(self, x: Tensor) -> Pending[Tensor]:
@@ -58,11 +74,10 @@ class _Recording(Communicator):
         return self._answer("reduce_scatter", x, x.shape[0] // self._size)
 
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
-        return self._answer("all_to_all", x, sum(receive), tuple(send), tuple(receive))
+        return self._answer("all_to_all", x, sum(receive))
 
-    def _answer(self, collective: str, x: Tensor, rows: int | None, *counts: tuple[int, ...]) -> Pending[Tensor]:
+    def _answer(self, collective: str, x: Tensor, rows: int | None) -> Pending[Tensor]:
         dtype = self._ops.dtype(x)
-        self._calls.append(Recorded(self, collective, tuple(x.shape), dtype, *counts))
         answer = self._ops.zeros([] if rows is None else [rows, *x.shape[1:]], dtype)
         # As in a real transport, a buffer takes memory until its collective has ended. An all-reduce has only one.
         buffers = [answer] if collective == "all_reduce" else [answer, x]
