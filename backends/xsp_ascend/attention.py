@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.padding import fused_width, widened
 from xsp.layout.segments import Segments
 from xsp_ascend.calls import MASK_SIZE, AttentionCall, SparseMode, band, batches
 from xsp_ascend.statistics import Statistics
@@ -97,16 +98,9 @@ class AscendAttention(Kernels, ABC):
         return self._join(dqs, q_THD), self._join(dks, k_SKD), self._join(dvs, v_SKE)
 
     def _fused_width(self, q: Tensor, v: Tensor, segments: Segments) -> int:
-        """The head width to pad to, or 0 if the operator cannot take these."""
-        width = int(-(-max(q.shape[2], v.shape[2]) // _WIDTH_STEP) * _WIDTH_STEP)
-        if obstacle := self._obstacle(q, width, segments):
-            self.explain("attention", f"{obstacle}, so the portable kernel runs")
-            return 0
-        if q.shape[2] != width or v.shape[2] != width:
-            self.explain("attention", f"heads of width {q.shape[2]} (values {v.shape[2]}) are padded to {width}")
-        return width
+        return fused_width(self, q, v, _WIDTH_STEP, partial(self._obstacle, q, segments))
 
-    def _obstacle(self, q: Tensor, width: int, segments: Segments) -> str | None:
+    def _obstacle(self, q: Tensor, segments: Segments, width: int) -> str:
         if self.ops.dtype(q) not in ("bfloat16", "float16"):
             return f"the fused operator is not used for {self.ops.dtype(q)}"
         if width > _WIDEST_HEAD:
@@ -115,7 +109,7 @@ class AscendAttention(Kernels, ABC):
             return f"CANN takes {_MOST_HEADS} heads at most"
         if max(np.diff(segments.query_bounds).max(), np.diff(segments.key_bounds).max()) > self.most_tokens:
             return f"CANN takes documents of {self.most_tokens:,} tokens at most"
-        return None
+        return ""
 
     def _batches(self, segments: Segments, heads: int, scale: float) -> list[_Batch]:
         planned = self._planned.setdefault(segments, {})
@@ -140,8 +134,7 @@ class AscendAttention(Kernels, ABC):
         return self.ops.from_numpy(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.bool_), 1))
 
     def _cut(self, rows: range, width: int, *tensors: Tensor) -> list[Tensor]:
-        """Zeros up to one head width change no score and no output."""
-        return [self.ops.contiguous(self.ops.pad(self.ops.narrow(x, 0, rows), 2, width)) for x in tensors]
+        return widened(self.ops, width, *(self.ops.narrow(x, 0, rows) for x in tensors))
 
     def _join(self, parts: Tensors, like: Tensor) -> Tensor:
         return self.ops.concat([self.ops.narrow(part, 2, range(like.shape[2])) for part in parts])

@@ -113,7 +113,7 @@ class AscendKernels(AscendAttention):
         common = {"CANN takes no empty tensor": all(x.shape), f"CANN takes no {dtype}": dtype in FLOATS}
         for limit, kept in (common | limits).items():
             if not kept:
-                self.explain(kernel, f"{limit}, so the portable kernel runs")
+                self.decline(kernel, limit)
                 return False
         self.ran(kernel, self.operators[kernel])
         return True

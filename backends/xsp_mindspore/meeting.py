@@ -5,18 +5,15 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from mindspore.mint import distributed as dist
 
+from xsp.api.transport import PATIENCE
 from xsp.errors import InputError, XspError
 from xsp.layout.launch import Launch
-
-PATIENCE = timedelta(hours=1)
-"""How long ranks wait for each other at the start, when some may still be downloading or tokenising."""
 
 _LOOPBACK = "127.0.0.1"
 _FILE = "file://"

@@ -8,6 +8,7 @@ import torch
 
 from xsp.api.backend import Backend
 from xsp.api.ops import Tensor
+from xsp.api.padding import widened
 from xsp.layout.launch import Launch
 from xsp.layout.segments import Segments, blocks_of
 from xsp.layout.shard import Ints
@@ -84,7 +85,7 @@ class CpuKernels(TorchKernels):
             self.ran("attention", "onednn")
             return cpu_bfloat16.forward(q_THD, k_SKD, v_SKE, segments, scale)
         self.ran("attention", "_scaled_dot_product_flash_attention_for_cpu")
-        q, k, v = self.widened(max(q_THD.shape[2], v_SKE.shape[2]), q_THD, k_SKD, v_SKE)
+        q, k, v = widened(self.ops, max(q_THD.shape[2], v_SKE.shape[2]), q_THD, k_SKD, v_SKE)
         k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
         out_THD, lse_TH = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         for call in _calls(segments, q.dtype):
@@ -120,7 +121,7 @@ class CpuKernels(TorchKernels):
             return cpu_bfloat16.backward(dout_THE, q_THD, k_SKD, v_SKE, out_THE, lse_TH, segments, scale)
         self.ran("attention_backward", "_scaled_dot_product_flash_attention_for_cpu_backward")
         inputs = q_THD, k_SKD, v_SKE
-        q, k, v, out, dout = self.widened(max(q_THD.shape[2], v_SKE.shape[2]), *inputs, out_THE, dout_THE)
+        q, k, v, out, dout = widened(self.ops, max(q_THD.shape[2], v_SKE.shape[2]), *inputs, out_THE, dout_THE)
         k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
         # Without a band no row has more than two terms, and their sum is rounded once whatever its dtype.
         many_terms = k.shape[1] != k_SKD.shape[1] or segments.behind is not None or segments.ahead not in (0, None)

@@ -10,6 +10,7 @@ import torch
 
 from xsp.api.backend import Backend, NoDeviceError
 from xsp.api.ops import FLOATS, Ops, Tensor, Tensors
+from xsp.api.padding import fused_width, widened
 from xsp.layout.hardware import A100
 from xsp.layout.launch import Launch
 from xsp.layout.segments import Segments
@@ -19,6 +20,7 @@ from xsp_torch.grouped import GroupedKernels
 from xsp_torch.kernels import SortedChoice, TorchKernels
 from xsp_torch.transport import TorchTransport
 
+_WIDTH_STEP = 8
 _WIDEST_HEAD = 256
 
 
@@ -63,7 +65,7 @@ class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
             return super().attention_forward(q_THD, k_SKD, v_SKE, segments, scale)
         self.ran("attention", "_flash_attention_forward")
         out, lse_HT, *_ = torch.ops.aten._flash_attention_forward(
-            *self.widened(width, q_THD, k_SKD, v_SKE),
+            *widened(self.ops, width, q_THD, k_SKD, v_SKE),
             *self._lengths(segments),
             dropout_p=0.0,
             return_debug_mask=False,
@@ -88,7 +90,7 @@ class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
         self.ran("attention_backward", "_flash_attention_backward")
         no_dropout = q_THD.new_empty(2, dtype=torch.uint64)
         dq, dk, dv = torch.ops.aten._flash_attention_backward(
-            *self.widened(width, dout_THE, q_THD, k_SKD, v_SKE, out_THE),
+            *widened(self.ops, width, dout_THE, q_THD, k_SKD, v_SKE, out_THE),
             lse_TH.T.contiguous(),
             *self._lengths(segments),
             dropout_p=0.0,
@@ -104,7 +106,7 @@ class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
         if not hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
             return super().rms_norm(x_TC, weight_C, eps)
         if not x_TC.numel() or x_TC.dtype != weight_C.dtype or self.ops.dtype(x_TC) not in FLOATS:
-            self.explain("rms_norm", "the input is empty or not of the weight's dtype, so the portable kernel runs")
+            self.decline("rms_norm", "the input is empty or not of the weight's dtype")
             return super().rms_norm(x_TC, weight_C, eps)
         self.ran("rms_norm", "_fused_rms_norm")
         width = [x_TC.shape[1]]
@@ -120,18 +122,7 @@ class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
         return self.ops.custom_vjp(forward, backward, x_TC, weight_C)[0]
 
     def _flash_width(self, q: Tensor, v: Tensor) -> int:
-        """The head width to pad to, or 0 if FlashAttention cannot take these."""
-        width = int(-(-max(q.shape[2], v.shape[2]) // 8) * 8)
-        if q.dtype not in (torch.bfloat16, torch.float16):
-            self.explain("attention", f"FlashAttention takes no {self.ops.dtype(q)}, so the portable kernel runs")
-            return 0
-        if width > _WIDEST_HEAD:
-            limit = f"FlashAttention takes heads of width {_WIDEST_HEAD} at most"
-            self.explain("attention", f"{limit}, so the portable kernel runs")
-            return 0
-        if q.shape[2] != width or v.shape[2] != width:
-            self.explain("attention", f"heads of width {q.shape[2]} (values {v.shape[2]}) are padded to {width}")
-        return width
+        return fused_width(self, q, v, _WIDTH_STEP, partial(_flash_obstacle, self.ops.dtype(q)))
 
     def _lengths(self, segments: Segments) -> list[Any]:
         """The bounds of queries and of keys, then a length that no run of each exceeds."""
@@ -142,6 +133,12 @@ class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
             # FlashAttention caps how far a query sees ahead at the keys' length, too near if queries are more.
             self._known_lengths[segments] = [*on_card, queries, max(keys, queries)]
         return self._known_lengths[segments]
+
+
+def _flash_obstacle(dtype: str, width: int) -> str:
+    if dtype not in ("bfloat16", "float16"):
+        return f"FlashAttention takes no {dtype}"
+    return f"FlashAttention takes heads of width {_WIDEST_HEAD} at most" if width > _WIDEST_HEAD else ""
 
 
 def _band(segments: Segments) -> dict[str, Any]:

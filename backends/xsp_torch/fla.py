@@ -70,7 +70,7 @@ class FlaKernels(TorchKernels):
             why = f"takes keys of width {_WIDEST_KEY} at most"
         elif not (why := self._unusable):
             return True
-        self.explain("delta_rule", f"flash-linear-attention {why}, so the portable kernel runs")
+        self.decline("delta_rule", f"flash-linear-attention {why}")
         return False
 
     @cached_property

@@ -25,7 +25,7 @@ class GroupedKernels(Kernels):
         if len(counts) == 1:  # The portable kernel is one product too.
             return super().grouped_matmul(x_RC, weight_EOC, counts)
         if obstacle := self._grouped_obstacle(x_RC, weight_EOC):
-            self.explain("grouped_matmul", f"{obstacle}, so the portable kernel runs")
+            self.decline("grouped_matmul", obstacle)
             return super().grouped_matmul(x_RC, weight_EOC, counts)
         self.ran("grouped_matmul", "_grouped_mm")
         product = torch.ops.aten._grouped_mm

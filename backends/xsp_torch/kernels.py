@@ -70,7 +70,3 @@ class TorchKernels(FusedAdamW):
             return [torch.ops.aten.silu_backward(dy * up, gate), silu(gate).mul_(dy)]
 
         return self.ops.custom_vjp(lambda gate, up: ([silu(gate).mul_(up)], [gate, up]), backward, gate_TC, up_TC)[0]
-
-    def widened(self, width: int, *tensors: Tensor) -> list[Tensor]:
-        """Contiguous, with zeros up to one head width. That changes no score and no output."""
-        return [self.ops.pad(x, 2, width).contiguous() for x in tensors]

@@ -10,11 +10,8 @@ import torch
 import torch.distributed as dist
 
 from xsp.api.ops import Tensor
-from xsp.api.transport import Communicator, Pending, Transport
+from xsp.api.transport import PATIENCE, Communicator, Pending, Transport
 from xsp.layout.launch import Launch
-
-_MEETING_SECONDS = 3600.0
-"""How long ranks wait for each other at the start, when some may still be downloading or tokenising."""
 
 
 class TorchCommunicator(Communicator):
@@ -72,7 +69,7 @@ class TorchTransport(Transport):
         self._groups: list[Any] = []
         self._owns_default = not dist.is_initialized()
         if self._owns_default:
-            meeting = timedelta(seconds=max(timeout, _MEETING_SECONDS))
+            meeting = max(self._timeout, PATIENCE)
             method, store = _meeting_place(launch, meeting)
             dist.init_process_group(library, method, meeting, world_size=launch.world, rank=launch.rank, store=store)
         self.rank, self.world = dist.get_rank(), dist.get_world_size()

@@ -15,7 +15,8 @@ def watched_failures(mesh):
     """The suite's failures, and the methods of the backend's interfaces that it never called."""
     parts = {Ops: mesh.ops, Kernels: mesh.kernels, Communicator: mesh.group(SEQUENCE).communicator}
     names = {name: part for kind, part in parts.items() for name in vars(kind) if name[0] != "_"}
-    unused = {name for name, part in names.items() if callable(getattr(part, name))} - {"ran", "explain", "trial"}
+    bookkeeping = {"ran", "explain", "decline", "trial"}
+    unused = {name for name, part in names.items() if callable(getattr(part, name))} - bookkeeping
 
     def watch(name, plain):
         return lambda *given, **named: unused.discard(name) or plain(*given, **named)

@@ -21,6 +21,7 @@ from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
 
 PORTABLE = "portable"
+DECLINED = "so the portable kernel runs"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Kernels:
         if self._logs and (kernel, choice) not in self.explained:
             logging.getLogger("xsp").warning("xsp: %s: %s", kernel, choice)
         self.explained.add((kernel, choice))
+
+    def decline(self, kernel: str, obstacle: str) -> None:
+        """`explain` what keeps the fused operator from running."""
+        self.explain(kernel, f"{obstacle}, {DECLINED}")
 
     def attention_forward(
         self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float

@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Generic, Protocol, TypeVar
 
 from xsp.api.ops import Tensor
+
+PATIENCE = timedelta(hours=1)
+"""How long ranks wait for each other at the start, when some may still be downloading or tokenising."""
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xsp.api.kernels import PORTABLE
+from xsp.api.kernels import DECLINED, PORTABLE
 from xsp.check.matching import first_mismatch
 from xsp.check.subject import Findings, Subject
 from xsp.errors import XspError
@@ -59,9 +59,9 @@ def kernel_notes(rehearsals: Mapping[int, Rehearsal]) -> list[str]:
     """Where a portable kernel would stand in for a fused one, and where input would be padded or split."""
     kernels = [rehearsal.mesh.kernels for rehearsal in rehearsals.values()]
     notes = {note for own in kernels for note in own.explained}
-    told = {kernel for kernel, choice in notes if PORTABLE in choice}
+    told = {kernel for kernel, choice in notes if choice.endswith(DECLINED)}
     portable = {kernel for own in kernels for kernel, used in own.used.items() if PORTABLE in used}
-    notes |= {(kernel, "no fused operator is used, so the portable kernel runs") for kernel in portable - told}
+    notes |= {(kernel, f"no fused operator is used, {DECLINED}") for kernel in portable - told}
     return [f"{kernel}: {choice}." for kernel, choice in sorted(notes)]
 
 
