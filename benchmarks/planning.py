@@ -10,7 +10,7 @@ from benchmarks.shapes import HARDWARE, bfloat16_heads, mesh_of, pack_of
 from xsp.comm.mesh import MeshShard
 from xsp.layout.grid import Grid
 from xsp.sequence.attention import plan_for
-from xsp.sequence.cost import Heads
+from xsp.sequence.cost import HeadShape
 
 _SP, _DOCUMENTS = 64, 2000
 _RANKS = (0, 9, 21, 31, 32, 47, 63)
@@ -28,7 +28,7 @@ def planning(options: Options) -> Iterator[Figure]:
         yield Figure(f"32/{kv_heads}, {attention}: worst rank", max(times.values()), "ms")
 
 
-def _milliseconds(shard: MeshShard, shape: Heads) -> float:
+def _milliseconds(shard: MeshShard, shape: HeadShape) -> float:
     start = time.perf_counter()
     _ = plan_for(shard, shape).backward_carriers
     return (time.perf_counter() - start) * 1e3

@@ -8,7 +8,7 @@ from xsp.layout.grid import SEQUENCE, Grid
 from xsp.layout.hardware import A100, ASCEND_910B, CPU, Hardware
 from xsp.layout.launch import Launch
 from xsp.layout.pack import Pack
-from xsp.sequence.cost import Heads, Planner
+from xsp.sequence.cost import HeadShape, Planner
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan
 
@@ -32,10 +32,10 @@ def pack_of(tokens: int, documents: int = 1) -> Pack:
     return xsp.pack({"input_ids": ids} for ids in np.split(np.zeros(tokens, int), ends))
 
 
-def bfloat16_heads(heads: int, kv_heads: int) -> Heads:
-    return Heads(heads, kv_heads, DIM, DIM, 2)
+def bfloat16_heads(heads: int, kv_heads: int) -> HeadShape:
+    return HeadShape(heads, kv_heads, DIM, DIM, 2)
 
 
-def auto_plan(shard: MeshShard, shape: Heads) -> Plan:
+def auto_plan(shard: MeshShard, shape: HeadShape) -> Plan:
     mesh, mask = shard.mesh, Mask(shard.bounds, True, None)
     return Planner(mask, shape, shard.owners, mesh.group(SEQUENCE).ranks, mesh.backend.device.hardware).choose()

@@ -9,7 +9,7 @@ from tests.support import float64
 from xsp.layout.hardware import A100, ASCEND_910B, CPU
 from xsp.layout.shard import early_and_late_split, even_split
 from xsp.sequence.boxes import covers
-from xsp.sequence.cost import Heads, Planner
+from xsp.sequence.cost import HeadShape, Planner
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan, divide, pools
 from xsp.sequence.steps import steps_of
@@ -101,7 +101,7 @@ def test_nine_heads_on_two_ranks_are_four_and_a_half_each():
 
 
 def planner(lengths, heads, kv_heads, sp, hardware):
-    mask, shape = Mask(np.cumsum([0, *lengths])), Heads(heads, kv_heads, 128, 128, 2)
+    mask, shape = Mask(np.cumsum([0, *lengths])), HeadShape(heads, kv_heads, 128, 128, 2)
     return Planner(mask, shape, early_and_late_split(mask.tokens, sp), range(sp), hardware)
 
 

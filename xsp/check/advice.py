@@ -30,8 +30,8 @@ def warnings(subject: Subject) -> Iterator[str]:
             f"train.global_batch is {order.global_batch}, which dp x train.micro_batch = {turn} does not divide, so "
             f"some ranks idle in every step. With {nearest} none would."
         )
-    cards = subject.target.hardware.cards_a_node
-    if subject.target.memory and any(ranks[0] // cards != ranks[-1] // cards for ranks in grid.groups(TENSOR)):
+    cards, node_of = subject.target.hardware.cards_a_node, subject.target.hardware.node_of
+    if subject.target.memory and any(node_of(ranks[0]) != node_of(ranks[-1]) for ranks in grid.groups(TENSOR)):
         yield f"A tp group reaches across nodes of {counted(cards, 'card')}, so every layer waits for the network."
     settings = subject.source.settings(config.model.overrides)
     trained = (settings.text or settings).get("max_position_embeddings", settings.get("seq_length"))

@@ -2,14 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from xsp.api.routing import even_choices
 from xsp.comm.mesh import Lane
 from xsp.config.schema import Config
-from xsp.layout.grid import TENSOR, Grid, Team
+from xsp.layout.grid import TENSOR, Grid, Seat, Team
 from xsp.layout.pack import Pack
 from xsp.layout.shard import Shard
 from xsp.nn.model import Model
@@ -18,29 +17,21 @@ from xsp.train.rehearsal import Call
 from xsp.train.sharding import Sharding
 
 
-class _Place(NamedTuple):
-    grid: Grid
-    rank: int
-
-    def members(self, team: Team) -> tuple[int, ...]:
-        return next(ranks for ranks in self.grid.groups(team) if self.rank in ranks)
-
-
 def estimated_calls(model: Model, config: Config, grid: Grid, rank: int, dtype: str, pack: Pack) -> list[Call]:
     """The large calls of this rank's stage, but for those over sp."""
-    place = _Place(grid, rank)
-    shard, blocks = pack.shard(place), model.stage(grid, grid.index("pp", rank))
+    seat = Seat(grid, rank)
+    shard, blocks = pack.shard(seat), model.stage(grid, grid.index("pp", rank))
     routings = dict.fromkeys(layer.spec for block in blocks for layer in block.members() if isinstance(layer, Router))
     calls = [
         *_over_tp(shard, model.width, dtype),
         *(call for routing in routings for call in _to_experts(routing, shard, model.width, dtype)),
         *_between_stages(shard, model.width, dtype),
-        *_of_weights(model, Sharding.of(config.parallel, grid), place, dtype),
+        *_of_weights(model, Sharding.of(config.parallel, grid), seat, dtype),
     ]
-    return [call for call in calls if len(place.members(call.team)) > 1]
+    return [call for call in calls if len(seat.members(call.team)) > 1]
 
 
-def _over_tp(shard: Shard[_Place], width: int, dtype: str) -> Iterator[Call]:
+def _over_tp(shard: Shard[Seat], width: int, dtype: str) -> Iterator[Call]:
     if not shard.portions:
         yield Call("all_reduce", TENSOR, Lane.ACTIVATIONS, (len(shard), width), dtype)
     elif most := max(shard.portion_sizes):
@@ -48,7 +39,7 @@ def _over_tp(shard: Shard[_Place], width: int, dtype: str) -> Iterator[Call]:
         yield Call("reduce_scatter", TENSOR, Lane.ACTIVATIONS, (most * shard.mesh.grid.tp, width), dtype)
 
 
-def _to_experts(routing: RoutingSpec, shard: Shard[_Place], width: int, dtype: str) -> Iterator[Call]:
+def _to_experts(routing: RoutingSpec, shard: Shard[Seat], width: int, dtype: str) -> Iterator[Call]:
     """There and back, if all members have their part of a pack like this one, and route evenly."""
     (grid, rank), members = shard.mesh, shard.mesh.members(shard.mesh.grid.experts)
     tokens = (sum(map(len, shard.owners[grid.index("sp", member)])) for member in members)
@@ -59,7 +50,7 @@ def _to_experts(routing: RoutingSpec, shard: Shard[_Place], width: int, dtype: s
         yield Call("all_to_all", grid.experts, Lane.ACTIVATIONS, (sum(send), width), dtype, send, receive)
 
 
-def _between_stages(shard: Shard[_Place], width: int, dtype: str) -> Iterator[Call]:
+def _between_stages(shard: Shard[Seat], width: int, dtype: str) -> Iterator[Call]:
     """Over each of its links: activations to the later stage, then their gradient back."""
     grid, stage = shard.mesh.grid, shard.mesh.grid.index("pp", shard.mesh.rank)
     for earlier in range(max(stage - 1, 0), min(stage + 1, grid.pp - 1)):
@@ -69,21 +60,21 @@ def _between_stages(shard: Shard[_Place], width: int, dtype: str) -> Iterator[Ca
             yield Call("all_to_all", grid.link(earlier), Lane.PIPELINE, (sum(send), width), dtype, send, receive)
 
 
-def _of_weights(model: Model, sharding: Sharding, place: _Place, dtype: str) -> Iterator[Call]:
+def _of_weights(model: Model, sharding: Sharding, seat: Seat, dtype: str) -> Iterator[Call]:
     """The sums and gathers of each set of weights that the optimizer holds together."""
-    grid, stages = place.grid, model.stages(place.grid)
+    grid, stages = seat.grid, model.stages(seat.grid)
     users: dict[str, tuple[str, ...]] = defaultdict(tuple)
-    for block in model.stage(grid, grid.index("pp", place.rank)):
+    for block in model.stage(grid, grid.index("pp", seat.rank)):
         for parameter in block.parameters:
             users[parameter.name] += (block.name,)
     sizes: Counter[tuple[tuple[str, ...], tuple[int, ...], Team, bool]] = Counter()
     for name, blocks in users.items():
-        piece = model.parameters[name].piece(*place)
+        piece = model.parameters[name].piece(*seat)
         if piece.parameter.trains or (sharding.zero == 3 and not piece.parameter.exact):
             sizes[blocks, stages[name], piece.team, piece.parameter.trains] += piece.size
     for (_, tied, team, trains), size in sizes.items():
         shares, replicas = sharding.teams(team, grid)
-        ranks = len(place.members(shares))
+        ranks = len(seat.members(shares))
         share = -(-size // ranks)
         yield Call("all_gather", shares, Lane.WEIGHTS, (share,), dtype)
         if trains:

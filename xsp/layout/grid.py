@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -160,6 +160,16 @@ class Grid:
             keys.append((label, key(places[label])))
             places[label] += 1
         return Team(team.axes, _numbered(keys))
+
+
+class Seat(NamedTuple):
+    """A rank in its grid. That is enough to split a pack, with no backend."""
+
+    grid: Grid
+    rank: int
+
+    def members(self, team: Team) -> tuple[int, ...]:
+        return next(ranks for ranks in self.grid.groups(team) if self.rank in ranks)
 
 
 def divisors(number: int) -> str:

@@ -19,6 +19,9 @@ class Hardware:
     """The most bytes of gathered K and V to hold at once. More than that is streamed."""
     cards_a_node: int = 8
 
+    def node_of(self, rank: int) -> int:
+        return rank // self.cards_a_node
+
 
 A100 = Hardware(160e12, node_rate=240e9, pair_rate=240e9, network_rate=22e9, latency=60e-6, key_memory=4e9)
 ASCEND_910B = Hardware(160e12, node_rate=160e9, pair_rate=23e9, network_rate=22e9, latency=100e-6, key_memory=3e9)

@@ -22,8 +22,8 @@ def computing(forward: Visit, backward: Visit, block: Block, mesh: Mesh) -> floa
 
 
 def travelling(entry: Entry, rank: int, hardware: Hardware) -> float:
-    nodes = [member // hardware.cards_a_node for member in entry.ranks]
-    own = rank // hardware.cards_a_node
+    nodes = [hardware.node_of(member) for member in entry.ranks]
+    own = hardware.node_of(rank)
     near = nodes.count(own)
     inside = min(hardware.node_rate, hardware.pair_rate * max(near - 1, 1))
     if entry.send:

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from xsp.check.subject import Subject
-from xsp.layout.grid import SEQUENCE, TENSOR, Grid
+from xsp.layout.grid import SEQUENCE, TENSOR, Seat
 from xsp.sequence.attention import Attended
 from xsp.sequence.plan import Plan, Tiles
 from xsp.train.rehearsal import Rehearsal
-
-
-class _Place(NamedTuple):
-    grid: Grid
-    rank: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ class Split:
     @classmethod
     def of(cls, subject: Subject, step: int, rehearsals: Iterable[Rehearsal]) -> "Split":
         grid = subject.grid
-        shard = subject.packs(0, step)[0].shard(_Place(grid, 0))
+        shard = subject.packs(0, step)[0].shard(Seat(grid, 0))
         # Later stages may have layers of other shapes.
         firsts = (one for one in rehearsals if not any(map(one.mesh.index, ("dp", "sp", "tp"))))
         heard = (work for one in firsts for visit in one.visits if not visit.batch for work in visit.work)

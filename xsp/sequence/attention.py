@@ -5,11 +5,12 @@ import zlib
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from xsp.api.ops import FLOATS, Tensor, Tensors, numpy_dtype
+from xsp.api.ops import Tensor, Tensors, numpy_dtype
 from xsp.comm.mesh import MeshShard, require_shard
 from xsp.errors import InputError, ShapeError
 from xsp.layout.grid import SEQUENCE
-from xsp.sequence.cost import Heads, Planner
+from xsp.sequence.cost import HeadShape, Planner
+from xsp.sequence.dtypes import common_dtype
 from xsp.sequence.exchange import Part
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan
@@ -20,7 +21,7 @@ class Attended(NamedTuple):
     """What the record hears each time that a plan runs."""
 
     mask: Mask
-    shape: Heads
+    shape: HeadShape
     plan: Plan
     backward: bool = False
 
@@ -45,7 +46,6 @@ def attention(
         raise InputError(f"attention: window must be a whole number from 1 up, or None, not {window!r}.")
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise InputError(f"attention: scale must be a finite number, or None, not {scale!r}.")
-    _shape(q, k, v, shard, "attention")
     shard.derived("same pack", lambda: _require_same_pack(shard))
     return attend(q, k, v, shard, "attention", scale=scale, window=window, causal=causal)
 
@@ -94,12 +94,12 @@ def attend(
     return ops.custom_vjp(forward, backward, q, k, v)[0]
 
 
-def plan_for(shard: MeshShard, shape: Heads, causal: bool = True, window: int | None = None) -> Planned:
+def plan_for(shard: MeshShard, shape: HeadShape, causal: bool = True, window: int | None = None) -> Planned:
     chosen = _chosen(shard, shape, causal, window)
     return Planned(shard.mesh, shard.owners, chosen.mask, shape, chosen.plan)
 
 
-def _chosen(shard: MeshShard, shape: Heads, causal: bool, window: int | None) -> Attended:
+def _chosen(shard: MeshShard, shape: HeadShape, causal: bool, window: int | None) -> Attended:
     def choose() -> Attended:
         mesh, mask = shard.mesh, Mask(shard.bounds, causal, window)
         planner = Planner(mask, shape, shard.owners, mesh.group(SEQUENCE).ranks, mesh.backend.device.hardware)
@@ -122,7 +122,7 @@ def _require_same_pack(shard: MeshShard) -> None:
             )
 
 
-def _shape(q: Tensor, k: Tensor, v: Tensor, shard: MeshShard, where: str) -> Heads:
+def _shape(q: Tensor, k: Tensor, v: Tensor, shard: MeshShard, where: str) -> HeadShape:
     mesh, tokens = shard.mesh, len(shard)
     if not all(map(mesh.ops.is_tensor, (q, k, v))):
         raise InputError(f"{where}: q, k and v must be tensors of {mesh.backend.name}, which XSP_BACKEND chose.")
@@ -134,10 +134,5 @@ def _shape(q: Tensor, k: Tensor, v: Tensor, shard: MeshShard, where: str) -> Hea
             f"{where}: {query['heads']} query heads cannot share {key['kv_heads']} KV heads equally. "
             "Pass all heads: xsp splits them itself."
         )
-    dtypes = [mesh.ops.dtype(x) for x in (q, k, v)]
-    if len(set(dtypes)) > 1 or dtypes[0] not in FLOATS:
-        raise InputError(
-            f"{where}: q is {dtypes[0]}, k is {dtypes[1]} and v is {dtypes[2]}. "
-            f"Cast them all to one of {', '.join(FLOATS)}."
-        )
-    return Heads(query["heads"], key["kv_heads"], key["dim"], value["dim"], numpy_dtype(dtypes[0]).itemsize)
+    itemsize = numpy_dtype(common_dtype(mesh.ops, q, k, v, where)).itemsize
+    return HeadShape(query["heads"], key["kv_heads"], key["dim"], value["dim"], itemsize)

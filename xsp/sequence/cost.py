@@ -22,7 +22,7 @@ _WAVE_LATENCIES = 20
 Floats = NDArray[np.float64]
 
 
-class Heads(NamedTuple):
+class HeadShape(NamedTuple):
     """The shape of Q, K and V after their token axis."""
 
     heads: int
@@ -44,7 +44,7 @@ class Planner:
     """Every rank of a group comes to the same plan by itself."""
 
     mask: Mask
-    shape: Heads
+    shape: HeadShape
     owners: Ownership
     ranks: Sequence[int]
     """The group's places in the job, which tell the nodes apart."""
@@ -134,7 +134,7 @@ class Planner:
 
     @cached_property
     def _nodes(self) -> NDArray[np.int64]:
-        return np.array(self.ranks, np.int64) // self.hardware.cards_a_node
+        return np.array([self.hardware.node_of(rank) for rank in self.ranks], np.int64)
 
     @cached_property
     def _owned(self) -> NDArray[np.int64]:

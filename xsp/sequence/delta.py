@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from xsp.api.chunkwise import DeltaInputs
-from xsp.api.ops import FLOATS, Tensor, Tensors
+from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
-from xsp.errors import InputError, ShapeError
+from xsp.errors import ShapeError
 from xsp.layout.grid import SEQUENCE
+from xsp.sequence.dtypes import common_dtype
 from xsp.sequence.pieces import Piece, pieces_of
 from xsp.sequence.relay import Effect, Relay
 
@@ -135,10 +136,5 @@ def _sizes(inputs: DeltaInputs, shard: MeshShard, where: str) -> _Sizes:
         mesh.axes(f"{where}: {name}", **value).check(gate, "tokens heads")
     if not key["key_heads"] or not value["heads"] or value["heads"] % key["key_heads"]:
         raise ShapeError(f"{where}: {value['heads']} value heads cannot share {key['key_heads']} key heads equally.")
-    dtypes = [mesh.ops.dtype(x) for x in inputs[:3]]
-    if len(set(dtypes)) > 1 or dtypes[0] not in FLOATS:
-        raise InputError(
-            f"{where}: q is {dtypes[0]}, k is {dtypes[1]} and v is {dtypes[2]}. "
-            f"Cast them all to one of {', '.join(FLOATS)}."
-        )
+    common_dtype(mesh.ops, inputs.q_TKD, inputs.k_TKD, inputs.v_THE, where)
     return _Sizes(value["heads"], key["dim"], value["width"])

@@ -8,7 +8,7 @@ from xsp.api.ops import Ops, Tensor
 from xsp.comm.mesh import Mesh
 from xsp.layout.shard import Ownership
 from xsp.sequence.boxes import Box, within
-from xsp.sequence.cost import Heads
+from xsp.sequence.cost import HeadShape
 from xsp.sequence.exchange import Exchange, Field, Part, Parts, Routes
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan
@@ -25,7 +25,7 @@ class Planned:
     The fields are q, k, v, out and dout. A gradient goes back under the name of its input.
     """
 
-    def __init__(self, mesh: Mesh, owners: Ownership, mask: Mask, shape: Heads, plan: Plan) -> None:
+    def __init__(self, mesh: Mesh, owners: Ownership, mask: Mask, shape: HeadShape, plan: Plan) -> None:
         self._ops, self._kernels, self._rank, self._routes = (
             mesh.ops,
             mesh.kernels,

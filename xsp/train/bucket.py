@@ -80,7 +80,7 @@ class Bucket:
 
         That takes an all-to-all, and between nodes one would load the network more than a ring's reduce-scatter.
         """
-        nodes = {rank // self.held.mesh.backend.device.hardware.cards_a_node for rank in self._shares.ranks}
+        nodes = set(map(self.held.mesh.backend.device.hardware.node_of, self._shares.ranks))
         return self._shares.size > 1 and len(nodes) == 1 and self._ops.dtype(self._sum) != "float32"
 
     def start_sum(self) -> Pending[None]:
