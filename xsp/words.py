@@ -1,4 +1,4 @@
-"""Numbers and tables as messages give them."""
+"""Numbers, lists and tables as messages give them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -21,6 +21,12 @@ def ranks_text(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
     return f"rank{'' if len(ordered) == 1 else 's'} {listed}"
+
+
+def abridged(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Such as "a, b, and 5 more"."""
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *rest])
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

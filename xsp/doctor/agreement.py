@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from xsp.doctor.board import Board
 from xsp.doctor.finding import Finding, Status
-from xsp.words import counted, ranks_text
+from xsp.words import abridged, counted, ranks_text
 
 Facts = Mapping[str, Mapping[str, str]]
 """One rank's "versions", "settings" and "job"."""
@@ -25,6 +25,7 @@ _ADVICE = {
     "settings": "Set it alike on every node, or on none.",
     "job": "Give every rank the same config and overrides.",
 }
+_MOST_HOSTS = 4
 _MAY_DIFFER = "Unless the nodes need different values, set it alike on every node."
 
 
@@ -64,5 +65,4 @@ def _must_agree(kind: str, name: str) -> bool:
 
 
 def _hosts_text(hosts: Sequence[str], ranks: Sequence[int]) -> str:
-    names = list(dict.fromkeys(hosts[rank] for rank in ranks))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return abridged(list(dict.fromkeys(hosts[rank] for rank in ranks)), _MOST_HOSTS)

@@ -18,6 +18,7 @@ from xsp.hub.jsonfile import read_object
 from xsp.hub.weights import WeightReader
 from xsp.nn.model import Model
 from xsp.nn.router import Router
+from xsp.words import abridged
 
 # `default` is the adapter's name, which a state dict keeps and save_pretrained removes.
 _KEY = re.compile(r"(?P<module>.+)\.(?P<part>lora_A|lora_B|base_layer)(\.default)?\.weight")
@@ -104,7 +105,8 @@ def _assign(weights: WeightReader, model: Model, rank: int, origin: str) -> tupl
         elif not (found and _is_idle(found["module"], key, weights, model)):
             strangers.append(key.removeprefix(PREFIX))
     if strangers:
-        raise InputError(f"{origin} holds {_some(sorted(strangers))}: {_why_strange(strangers, routers)}.")
+        listed = abridged(sorted(strangers), _MOST_LISTED)
+        raise InputError(f"{origin} holds {listed}: {_why_strange(strangers, routers)}.")
     return factors, base_copies
 
 
@@ -133,8 +135,3 @@ def _is_idle(module: str, key: str, weights: WeightReader, model: Model) -> bool
         return second in weights.shapes and not weights.read(second).any()
     # A layer that model.overrides cut off, under either class's name.
     return any(model.spare(f"{name}.weight") for name in (module, module.replace("model.", "model.language_model.", 1)))
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

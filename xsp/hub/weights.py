@@ -13,6 +13,7 @@ from xsp.errors import InputError
 from xsp.hub.fp8 import Block, dequantised, scale_fault, scale_name
 from xsp.hub.jsonfile import read_object
 from xsp.hub.tensorfile import DTYPES, FP8, READ_DTYPES, Stored, read_header
+from xsp.words import abridged
 
 _WINDOW_BYTES = 16 << 20
 _MOST_LISTED = 5
@@ -87,14 +88,9 @@ class WeightReader:
                 name for name in self._stored if name not in wanted and name not in scales and not spare(name)
             ],
         }
-        lines = [f"  {fault}: {_some(items)}." for fault, items in faults.items() if items]
+        lines = [f"  {fault}: {abridged(items, _MOST_LISTED, '; ')}." for fault, items in faults.items() if items]
         if lines:
             raise InputError("\n".join([f"The weights of {self._origin} do not fit its settings.", *lines]))
-
-
-def _some(items: Sequence[str]) -> str:
-    rest = f"; and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return "; ".join(items[:_MOST_LISTED]) + rest
 
 
 def _read_part(tensor: Stored, index: tuple[slice, ...]) -> NDArray[Any]:

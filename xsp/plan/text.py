@@ -9,7 +9,7 @@ from xsp.plan.layouts import ROOM
 from xsp.plan.search import Ranking
 from xsp.plan.split import Attention
 from xsp.sequence.plan import Tile
-from xsp.words import aligned, counted, size_text
+from xsp.words import abridged, aligned, counted, size_text
 
 _WIDTH, _INDENT = 120, " " * 9
 _MOST_ROWS, _MOST_TILES = 16, 3
@@ -145,8 +145,7 @@ def _tiles(tiles: Sequence[Tile], tokens: int) -> str:
         f"heads {_spans([heads])} (KV {_spans([kv])}) of {'all tokens' if own == [range(tokens)] else _spans(own)}"
         for (heads, kv), own in queries.items()
     ]
-    more = [f"{len(items) - _MOST_TILES} more"] * (len(items) > _MOST_TILES)
-    return "; ".join(items[:_MOST_TILES] + more) or "nothing"
+    return abridged(items, _MOST_TILES, "; ") or "nothing"
 
 
 def _spans(ranges: Iterable[range]) -> str:
