@@ -30,7 +30,7 @@ def started(monkeypatch):
 @pytest.mark.slow
 def test_every_family_is_equal_on_torch_and_mindspore_and_when_it_is_split(pool, tmp_path):
     """MindSpore runs only the unsplit cases, since its split ones take as long as all the rest."""
-    pool.run(record_families, backend="mindspore-cpu", timeout=500)[0].write(tmp_path / "other")
+    pool.run(record_families, FAMILIES.names(), backend="mindspore-cpu", timeout=500)[0].write(tmp_path / "other")
     options = ["--backends", "torch-cpu", "--against", tmp_path / "other", "--junit", tmp_path / "new/junit.xml"]
     result = json.loads(succeed([*XSP, "parity", "--json", *options]).stdout)
     wanted = [f"{family} float32{split}" for split in ("", " split") for family in FAMILIES.names()]

@@ -10,6 +10,7 @@ from xsp.comm.mesh import init
 from xsp.layout.launch import Launch
 from xsp.parity.record import Record
 from xsp.parity.recorder import alone, joined, record_families, record_job
+from xsp.train.families import FAMILIES
 from xsp.train.job import Job
 
 
@@ -22,10 +23,10 @@ def record_as_rank(job: Job | None, launch: Launch, *, with_unsplit: bool = Fals
             mesh = job.join()
             record = record_job(job, mesh)
         else:
-            mesh = init(sp=launch.world)
-            record = record_families(mesh)
+            mesh, families = init(sp=launch.world), FAMILIES.names()
+            record = record_families(mesh, families)
             if with_unsplit and launch.world > 1 and mesh.rank == 0:
-                record = joined(record_families(alone(mesh)), record)
+                record = joined(record_families(alone(mesh), families), record)
         mesh.barrier()
         mesh.close()
     return record if mesh.rank == 0 else None

@@ -1,4 +1,4 @@
-"""Making a backend's record, of one job or of every family's small copy. Every rank of the mesh calls these."""
+"""Making a backend's record, of one job or of families' small copies. Every rank of the mesh calls these."""
 
 import platform
 import sys
@@ -15,7 +15,6 @@ from xsp.parity.inputs import hashes
 from xsp.parity.measure import measure
 from xsp.parity.record import JOB, Case, Record
 from xsp.parity.small import small_job
-from xsp.train.families import FAMILIES
 from xsp.train.job import Job
 from xsp.train.report import layout
 
@@ -28,12 +27,12 @@ def record_job(job: Job, mesh: Mesh) -> Record:
     return _record(mesh.backend, [_case(JOB, JOB, job, mesh, dtype)], [])
 
 
-def record_families(mesh: Mesh, families: Iterable[str] | None = None) -> Record:
-    """The small copies, split if the mesh has several ranks."""
+def record_families(mesh: Mesh, families: Iterable[str]) -> Record:
+    """Their small copies, split if the mesh has several ranks."""
     device, split = mesh.backend.device, " split" if mesh.grid.world > 1 else ""
     dtypes = ["float32", *(["bfloat16"] if device.accelerator and "bfloat16" in device.dtypes else [])]
     cases, left_out, meshes = [], [], {mesh.grid: mesh}
-    for family in FAMILIES.names() if families is None else families:
+    for family in families:
         with tempfile.TemporaryDirectory(prefix="xsp-") as folder:
             try:
                 job = small_job(family, mesh.grid.world, Path(folder))
