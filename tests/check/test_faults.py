@@ -1,4 +1,4 @@
-"""The founding faults, each planted in xsp's own layers and each found on shapes alone, with its layer and rank."""
+"""Faults, each planted in xsp's own layers and each found on shapes alone, with its layer and rank."""
 
 import json
 from dataclasses import replace
@@ -51,7 +51,7 @@ def test_a_sound_job_passes(check, family, layout, ranks):
     assert "assumes full packs" in report["warnings"][0]
 
 
-def test_a_second_gather(check, monkeypatch):
+def test_a_second_gather_is_named_as_the_likely_cause(check, monkeypatch):
     plain = GatedDeltaNet.__call__
     monkeypatch.setattr(
         GatedDeltaNet, "__call__", lambda o, w, x, shard, m: plain(o, w, gather_over_tp(x, shard), shard, m)
@@ -62,7 +62,7 @@ def test_a_second_gather(check, monkeypatch):
     )
 
 
-def test_heads_floored_to_zero(check, monkeypatch):
+def test_heads_floored_to_zero_are_blamed_on_the_degree(check, monkeypatch):
     plain = Mesh.share
     monkeypatch.setattr(
         Mesh, "share", lambda mesh, of: of.count // mesh.grid.tp if "KV" in of.noun else plain(mesh, of)
@@ -75,14 +75,14 @@ def test_heads_floored_to_zero(check, monkeypatch):
 @pytest.mark.parametrize(
     ("axis", "words"), [("dp", "No group over dp was made"), ("sharding", "Known: dp, pp, sp, tp")]
 )
-def test_a_missing_group(check, monkeypatch, axis, words):
+def test_a_missing_group_is_named_with_the_layer_that_wants_it(check, monkeypatch, axis, words):
     monkeypatch.setattr(MixtureOfExperts, "__call__", lambda o, w, x, shard, m: shard.mesh.group(Team((axis,))))
     problem = only_problem(check("deepseek_v3", "parallel.ep=2"))
     assert problem.startswith("Rank 0 fails at model.layers.1 (forward)")
     assert words in problem
 
 
-def test_unsplit_targets(check, monkeypatch):
+def test_unsplit_targets_fail_at_the_head(check, monkeypatch):
     plain = blocks.summed_cross_entropy
 
     def unsplit(inputs, matrices, own, shard, where):
@@ -94,7 +94,7 @@ def test_unsplit_targets(check, monkeypatch):
 
 
 @pytest.mark.parametrize("world", [2, 64])
-def test_a_collective_that_one_rank_skips(check, monkeypatch, world):
+def test_a_collective_that_one_rank_skips_is_named_with_both_ranks_places(check, monkeypatch, world):
     plain = linear.sum_over_tp
 
     def skipping(x, shard):
@@ -114,7 +114,7 @@ def test_a_collective_that_one_rank_skips(check, monkeypatch, world):
         (None, "The job would hang."),
     ],
 )
-def test_a_pipeline_handover_that_does_not_match(check, monkeypatch, change, words):
+def test_a_pipeline_handover_that_does_not_match_is_found(check, monkeypatch, change, words):
     plain = Group.all_to_all
 
     def faulty(group, x, send, receive):
@@ -194,7 +194,7 @@ def test_memory_is_judged_on_the_fullest_pack_though_the_first_are_short(check, 
     assert "Try train.recompute=full" in only_problem(check("llama", *data, model, "--target", "910b"))
 
 
-def test_gradients_count_as_gradients(check):
+def test_the_peak_lists_gradients_apart_from_activations(check):
     problem = only_problem(check("llama", "model.overrides.intermediate_size=8000000", "--target", "a100"))
     assert "gradients 0 B" not in problem
 

@@ -76,11 +76,14 @@ def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def torchrun(ranks):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return str(probe.getsockname()[1])
+
+
+def torchrun(ranks):
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", "xsp"]
 
 
@@ -122,6 +125,12 @@ def succeed(command, **options):
     result = complete(command, **options)
     assert result.returncode == 0, f"{result.stdout}\n{result.stderr}"
     return result
+
+
+def ranks_after_step_2(parent):
+    """The processes that a started `xsp train` has made, by rank, once it has reported that step."""
+    assert any(line.startswith("step 2/") for line in parent.stdout), parent.stderr.read()
+    return sorted(psutil.Process(parent.pid).children(), key=lambda rank: rank.cmdline()[-1])
 
 
 def kill(processes):

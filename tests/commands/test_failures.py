@@ -2,14 +2,22 @@
 
 import re
 import signal
-import socket
 import sys
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
-from tests.commands.jobs import XSP, complete, is_alive, read_metrics, started, succeed, torchrun
+from tests.commands.jobs import (
+    XSP,
+    complete,
+    free_port,
+    is_alive,
+    ranks_after_step_2,
+    read_metrics,
+    started,
+    succeed,
+    torchrun,
+)
 from xsp.layout.launch import Launch
 
 pytestmark = pytest.mark.slow
@@ -17,8 +25,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_frozen_rank_is_named_with_the_call_that_it_missed(job):
     with started([*XSP, "train", *job, "parallel.sp=2", "train.steps=1000000", "train.timeout=8"]) as parent:
-        assert any(line.startswith("step 2/") for line in parent.stdout), parent.stderr.read()
-        ranks = sorted(psutil.Process(parent.pid).children(), key=lambda rank: rank.cmdline()[-1])
+        ranks = ranks_after_step_2(parent)
         ranks[1].send_signal(signal.SIGSTOP)
         _, errors = parent.communicate()
     assert parent.returncode == 1
@@ -74,9 +81,7 @@ def faulty(job, tmp_path):
 
 @pytest.mark.parametrize(("fault", "words"), [("SIGSTOP", "has had no answer for"), ("SIGKILL", "has gone")])
 def test_the_loss_of_the_rank_that_serves_the_store_ends_the_others_with_a_message(faulty, fault, words):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    meeting = f"tcp://127.0.0.1:{free_port()}"
     with ExitStack() as stack:
         places = [Launch(rank, 2, 0, 1, meeting).environment() for rank in range(2)]
         _, other = (stack.enter_context(started([sys.executable, *faulty], FAULT=fault, **at)) for at in places)

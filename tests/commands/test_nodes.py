@@ -1,7 +1,6 @@
 """Jobs on several nodes, all of which are this machine."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,17 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands.jobs import DOCUMENTS, XSP, read_metrics, started
+from tests.commands.jobs import DOCUMENTS, XSP, free_port, read_metrics, started
 from tests.support import jobs
 from xsp import init
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "launch"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def task(rank, *, nodes):

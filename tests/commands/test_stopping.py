@@ -2,10 +2,9 @@ import os
 import re
 import signal
 
-import psutil
 import pytest
 
-from tests.commands.jobs import XSP, is_alive, kill, read_metrics, started, wait_until
+from tests.commands.jobs import XSP, is_alive, kill, ranks_after_step_2, read_metrics, started, wait_until
 from xsp.checkpoint.manifest import Manifest
 
 pytestmark = pytest.mark.slow
@@ -17,8 +16,7 @@ def training(job, tmp_path):
     temporary = tmp_path / "temporary"
     temporary.mkdir()
     with started([*XSP, "train", *job, "parallel.sp=2", "train.steps=1000000"], TMPDIR=str(temporary)) as parent:
-        assert any(line.startswith("step 2/") for line in parent.stdout), parent.stderr.read()
-        ranks = sorted(psutil.Process(parent.pid).children(), key=lambda rank: rank.cmdline()[-1])
+        ranks = ranks_after_step_2(parent)
         assert len(ranks) == 2
         assert [folder.stat().st_mode & 0o777 for folder in temporary.glob("xsp-*")] == [0o700]
         yield parent, ranks

@@ -1,7 +1,12 @@
-"""Megatron's indexed data, written from the format's description with `struct` alone."""
+"""Megatron's indexed data, written from the format's description with `struct` alone, and read back by xsp."""
 
 import struct
 from pathlib import Path
+
+import pytest
+
+from xsp.config.schema import DataConfig
+from xsp.data.corpus import prepare
 
 TOKEN_TYPES = {1: "B", 2: "b", 3: "h", 4: "i", 5: "q", 8: "H"}
 
@@ -19,3 +24,12 @@ def write_indexed(prefix, sequences, code=4, boundaries=None):
     Path(f"{prefix}.bin").write_bytes(tokens)
     Path(f"{prefix}.idx").write_bytes(index)
     return str(prefix)
+
+
+def prepared(path, vocabulary=100, seed=0, **settings):
+    return prepare(DataConfig(path=path, **settings), vocabulary=vocabulary, tokenizer=pytest.fail, seed=seed)
+
+
+def contents(corpus):
+    packs = [(pack.input_ids.tolist(), pack.targets.tolist(), pack.bounds.tolist()) for pack in corpus]
+    return packs, corpus.token_counts.tolist(), corpus.target_counts.tolist(), corpus.summary

@@ -4,8 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.data.indexed import write_indexed
-from tests.data.test_megatron import contents, prepared
+from tests.data.indexed import contents, prepared, write_indexed
 from xsp.config.load import load
 from xsp.config.schema import DataConfig
 from xsp.data.corpus import Corpus, absent, is_present

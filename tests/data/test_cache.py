@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.data.letters import Letters
 from xsp.config.schema import DataConfig
 from xsp.data.corpus import prepare
 from xsp.data.store import stored
@@ -18,15 +19,6 @@ import os, signal
 from xsp.data.store import stored
 stored("a.tokens", lambda write: (write(bytes(100_000)), os.kill(os.getpid(), signal.SIGKILL)))
 """
-
-
-class Letters:
-    def __init__(self, eos=0):
-        self.eos, self.fingerprint, self.calls = eos, f"letters {eos}", []
-
-    def encode(self, texts):
-        self.calls.append(len(texts))
-        return [[*text.encode(), self.eos] for text in texts]
 
 
 @pytest.fixture(autouse=True)

@@ -5,21 +5,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from tests.data.letters import EOS, Letters
 from xsp.config.schema import DataConfig
 from xsp.data.corpus import Corpus, prepare
 from xsp.errors import InputError, XspError
 from xsp.layout.pack import pack
 
 VOCABULARY = 1000
-EOS = 0
 CLEAN = '{"text": "长\u2028文"}\n{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}\n'
-
-
-class Letters:
-    fingerprint = "letters"
-
-    def encode(self, texts):
-        return [[*text.encode(), EOS] for text in texts]
 
 
 @pytest.fixture

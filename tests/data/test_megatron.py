@@ -8,21 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data.indexed import TOKEN_TYPES, write_indexed
+from tests.data.indexed import TOKEN_TYPES, contents, prepared, write_indexed
 from xsp.config.schema import DataConfig
-from xsp.data.corpus import Corpus, is_present, prepare
+from xsp.data.corpus import Corpus, is_present
 from xsp.errors import InputError, XspError
 
 DOCUMENTS = [[1, 2, 3], [], [4, 5], [6, 7, 8, 9]]
-
-
-def prepared(path, vocabulary=100, seed=0, **settings):
-    return prepare(DataConfig(path=path, **settings), vocabulary=vocabulary, tokenizer=pytest.fail, seed=seed)
-
-
-def contents(corpus):
-    packs = [(pack.input_ids.tolist(), pack.targets.tolist(), pack.bounds.tolist()) for pack in corpus]
-    return packs, corpus.token_counts.tolist(), corpus.target_counts.tolist(), corpus.summary
 
 
 @pytest.fixture

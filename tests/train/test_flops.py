@@ -6,21 +6,16 @@ import pytest
 
 import xsp
 from tests.support import jobs
+from tests.train.rehearsals import small
 from xsp.api.kernels import Kernels
 from xsp.config.load import load
-from xsp.hub.settings import Settings
 from xsp.layout.grid import Grid
 from xsp.layout.peaks import peak_flops
 from xsp.nn.lora import Lora, adapt
-from xsp.train.families import build_model, small_config
 from xsp.train.flops import Flops
 from xsp.train.rehearsal import Rehearsal, shapes_backend
 
 LENGTHS = np.array([23, 1, 9])
-
-
-def small(family, **more):
-    return build_model(Settings(small_config(family) | more, "config.json"))
 
 
 def counted_without_attention(model, pack):

@@ -117,21 +117,16 @@ def test_a_record_from_before_a_key_existed_still_matches(folder, tmp_path):
     assert folder().check() is not None
 
 
-def test_the_model_being_trained_is_not_moved_aside(folder, tmp_path):
+@pytest.mark.parametrize("key", ["model.path", "lora.path"])
+def test_what_a_job_starts_from_is_not_moved_aside(folder, tmp_path, key):
     finish(folder())
-    with pytest.raises(InputError, match=r"model\.path is .* would move aside"):
-        folder(f"model.path={tmp_path}/final", "train.resume=never").check()
+    with pytest.raises(InputError, match=f"{key} is .* would move aside"):
+        folder(f"{key}={tmp_path}/final", "train.resume=never").check()
 
 
 def test_a_failed_write_names_the_folder(folder, tmp_path):
     with pytest.raises(XspError, match=r"Cannot use output\.dir .*gone"):
         folder(f"output.dir={tmp_path}/gone").log({"step": 1})
-
-
-def test_the_adapter_being_trained_is_not_moved_aside(folder, tmp_path):
-    finish(folder())
-    with pytest.raises(InputError, match=r"lora\.path is .* would move aside"):
-        folder(f"lora.path={tmp_path}/final", "train.resume=never").check()
 
 
 @pytest.fixture

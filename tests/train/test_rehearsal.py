@@ -4,25 +4,11 @@ import pytest
 
 import xsp
 from tests.support import jobs, reference
-from xsp.config.load import load
-from xsp.hub.settings import Settings
+from tests.train.rehearsals import BATCHES, calls, small
 from xsp.hub.source import locate
 from xsp.layout.grid import SEQUENCE, Grid
 from xsp.nn.model import Block
-from xsp.train.families import FAMILIES, build_model, small_config
-from xsp.train.rehearsal import rehearse
-
-BATCHES = [jobs.documents(23, 1, 9), jobs.documents(2)]
-HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2}
-
-
-def calls(model, grid, rank, *settings, batches=BATCHES, dtype="bfloat16"):
-    config = load(["model.path=unused", "data.path=unused", *settings])
-    return rehearse(model, config, grid, rank, dtype, [xsp.pack(batch) for batch in batches])
-
-
-def small(family, **more):
-    return build_model(Settings(small_config(family) | more, "config.json"))
+from xsp.train.families import FAMILIES, build_model
 
 
 @pytest.mark.parametrize("family", FAMILIES.builtin)

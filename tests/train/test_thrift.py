@@ -6,7 +6,7 @@ import xsp
 from tests.support import jobs, reference
 from tests.support.attention import PLANS
 from tests.support.equal import assert_equal
-from tests.train.test_rehearsal import calls, small
+from tests.train.rehearsals import calls, small
 from xsp.api.transport import Pending
 from xsp.config.load import load
 from xsp.layout.grid import Grid
