@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models.test_layouts import assert_tracks_adamw, expected
+from tests.models.cases import assert_tracks_adamw, expected
 from tests.support import layouts, reference
 from tests.support.jobs import documents, targets_at
 from tests.support.layouts import Case
