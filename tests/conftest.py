@@ -1,4 +1,6 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +43,17 @@ def pool():
 def ranks(pool, backend):
     """`ranks(task, *arguments, sp=, dp=)` gives each rank's `task(mesh, *arguments)`."""
     return lambda task, *arguments, **layout: pool.run(task, *arguments, backend=backend, **layout)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """What the manual's commands need of a clone after `make demo`. A folder comes before a hub id of the same name."""
+    from tests.support.tiny import HUB_ID, write_chat_model  # The NPU tests' environment lacks what this needs.
+
+    (tmp_path / "examples").symlink_to(Path(__file__).parents[1] / "examples")
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    write_chat_model(tmp_path / HUB_ID)
+    return tmp_path
 
 
 @pytest.hookimpl(tryfirst=True)

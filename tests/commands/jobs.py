@@ -82,9 +82,9 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def torchrun(ranks):
+def torchrun(ranks, program=("-m", "xsp")):
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, "-m", "xsp"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, *program]
 
 
 @contextmanager

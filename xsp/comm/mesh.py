@@ -114,6 +114,12 @@ class Mesh:
         """Where this rank stands along an axis."""
         return self.grid.index(axis, self.rank)
 
+    def size(self, axis: str) -> int:
+        """How many ranks there are along an axis."""
+        if axis not in self.grid.degrees:
+            raise unknown("mesh axis", axis, self.grid.degrees)
+        return self.grid.degrees[axis]
+
     def share(self, units: Units) -> int:
         """How many of them this rank holds."""
         return len(units.own(self.grid.tp, self.index("tp")))

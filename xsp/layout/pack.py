@@ -78,20 +78,29 @@ def pack(documents: Iterable[Mapping[str, Any]]) -> Pack:
     return replace(Pack.join([part for part in parts if len(part)] or parts), empty=empty)
 
 
-def _document(record: Mapping[str, Any], where: str) -> Pack:
-    if not isinstance(record, Mapping) or "input_ids" not in record:
+def per_token(record: Mapping[str, Any], where: str) -> dict[str, NDArray[Any]]:
+    """A record's fields, as arrays with one entry for each of its `input_ids`."""
+    if not isinstance(record, Mapping) or record.get("input_ids") is None:
         raise InputError(f"{where} is not a record with 'input_ids', such as {{'input_ids': [5, 6, 7]}}.")
     arrays = {name: _array(values, f"{where}: {name!r}") for name, values in record.items() if values is not None}
+    if arrays["input_ids"].ndim != 1:
+        raise InputError(f"{where}: 'input_ids' must be a flat list of whole numbers.")
+    tokens = len(arrays["input_ids"])
+    for name, values in arrays.items():
+        if values.shape[:1] != (tokens,):
+            raise InputError(
+                f"{where}: {name!r} has shape {values.shape}, but needs one entry for each of {tokens} tokens."
+            )
+    return arrays
+
+
+def _document(record: Mapping[str, Any], where: str) -> Pack:
+    arrays = per_token(record, where)
     if not arrays.pop("attention_mask", np.ones(0)).all():
         raise InputError(f"{where} has padding, by its 'attention_mask'. Pass each document without padding.")
-    ids = _token_ids(arrays.pop("input_ids", np.asarray(None)), f"{where}: 'input_ids'")
-    for name, values in arrays.items():
-        if name in _PREPARED:
-            raise InputError(f"{where} has a field {name!r}, which xsp works out itself. Give it another name.")
-        if values.shape[:1] != ids.shape:
-            raise InputError(
-                f"{where}: {name!r} has shape {values.shape}, but needs one entry for each of {len(ids)} tokens."
-            )
+    ids = _token_ids(arrays.pop("input_ids"), f"{where}: 'input_ids'")
+    if name := next((name for name in _PREPARED if name in arrays), None):
+        raise InputError(f"{where} has a field {name!r}, which xsp works out itself. Give it another name.")
     labels = _token_ids(arrays.pop("labels", ids), f"{where}: 'labels'", IGNORE)
     targets = np.append(labels, IGNORE)[1:]
     return Pack(ids, targets, np.unique([0, len(ids)]), arrays)

@@ -1,0 +1,82 @@
+"""xsp's entries in transformers' AttentionInterface and AttentionMaskInterface.
+
+The entries know no layout. A model hands unknown keywords down to its attention, so each forward brings its own
+`Attend`, and a recompute finds the one of its first pass.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+import xsp
+from xsp.api.ops import Tensor
+from xsp.comm.mesh import MeshShard
+from xsp.errors import InputError
+from xsp_torch.transformers.precision import autocast
+
+NAME = "xsp"
+"""Of the implementation, and of the keyword."""
+
+Attend = Callable[[Any, Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+"""From a layer, its Q, K and V as [tokens, heads, dim], its mask and its other arguments, to the output."""
+
+
+class Mask:
+    """What transformers would build a mask of tokens x tokens from."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments, self.window = arguments, arguments.get("local_size")
+
+    @cached_property
+    def for_sdpa(self) -> Tensor | None:
+        return AttentionMaskInterface()["sdpa"](**self.arguments)
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, torch.compiler.disable(_attention))
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def inputs(ids: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
+    """The arguments of a model's forward. With no mask, transformers would look for documents in the positions."""
+    rows = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None]}
+    return {**rows, "use_cache": False, NAME: attend}
+
+
+def across_ranks(shard: MeshShard) -> Attend:
+    """Rows after the shard's are fillers, and get zeros."""
+
+    def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+        if options.get("dropout"):
+            raise InputError(
+                f"{type(layer).__name__} drops attention weights at a rate of {options['dropout']}, which xsp's "
+                "attention cannot. Load the model with that rate at 0: its key is attention_dropout in most configs."
+            )
+        rows = len(q)
+        q, k, v = (autocast(x[: len(shard)].to(v.dtype)) for x in (q, k, v))
+        out = xsp.attention(q, k, v, shard, scale=options.get("scaling"), window=mask.window)
+        return shard.mesh.ops.pad(out, 0, rows)
+
+    return attend
+
+
+def _mask(**arguments: Any) -> Any:
+    # With more keys than queries a cache is in use, and `generate` may handle the mask as a tensor.
+    mask = Mask(arguments)
+    return mask if arguments.get("q_length", arguments["kv_length"]) == arguments["kv_length"] else mask.for_sdpa
+
+
+def _attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    if attend := options.pop(NAME, None):
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        return attend(layer, q, k, v, attention_mask, options)[None].contiguous(), None
+    if any(x.requires_grad for x in (query, key, value)):
+        raise InputError(
+            "This model is sequence-parallel, and a direct call would not split its tokens. Train through "
+            "parallel.loss(parallel.batch(...)), or call the model under torch.no_grad()."
+        )
+    mask = attention_mask.for_sdpa if isinstance(attention_mask, Mask) else attention_mask
+    return AttentionInterface()["sdpa"](layer, query, key, value, mask, **options)

@@ -1,0 +1,82 @@
+"""A model's weights over the ranks: alike at the start, and with their gradients summed."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from xsp.api.ops import Tensor
+from xsp.comm import gradients
+from xsp.comm.mesh import Mesh
+from xsp.errors import InputError
+
+_AT_ONCE = 1 << 27
+"""Elements of gradient that are summed in one call, and so exist twice."""
+
+
+def reshard(model: Any) -> None:
+    """After a forward with no backward, FSDP2 leaves whole copies in the place of some parameters."""
+    for module in _sharded_modules(model):
+        module.reshard()
+
+
+def check_sharding(model: Any, mesh: Mesh) -> None:
+    by_fsdp = bool(_sharded_modules(model))
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise InputError(f"{name} is on the meta device. Load the weights before sequence_parallel.")
+        if not isinstance(weight, DTensor):
+            continue
+        if not (by_fsdp and all(place.is_replicate() for place in weight.placements[:-1])):
+            raise InputError(f"{name} is split by tensor parallelism. sequence_parallel works with FSDP2 only.")
+        if weight.device_mesh.size() != mesh.grid.world:
+            raise InputError(
+                f"{name} is sharded on a device mesh of {weight.device_mesh.size()} ranks, but its gradient must be "
+                f"summed over all {mesh.grid.world}. Give fully_shard no mesh, or one of all ranks."
+            )
+
+
+def start_alike(model: Any, mesh: Mesh, device: Any) -> None:
+    """Move the model to this rank's device, with rank 0's values. A new adapter's differ unless the seeds agree."""
+    if not _sharded_modules(model) and any(weight.device != device for weight in model.parameters()):
+        model.to(device)
+    for weight in model.parameters():
+        if mesh.grid.world > 1 and not isinstance(weight, DTensor):
+            values = weight.data.to(device).contiguous()
+            dist.broadcast(values, 0)
+            weight.data.copy_(values)
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def sum_gradients(model: Any, mesh: Mesh) -> None:
+    if mesh.grid.world == 1:
+        return
+    reshard(model)
+    check_sharding(model, mesh)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    # An expert may get tokens on only some ranks. A weight that no rank used keeps None, as it would unsplit.
+    used = mesh.gather_numbers([weight.grad is not None for weight in trained] or [0]).sum(0)
+    whole = []
+    for weight in (weight for weight, on in zip(trained, used, strict=False) if on):
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        if isinstance(weight, DTensor):
+            weight.grad.mul_(mesh.grid.world)  # FSDP2 has taken the mean.
+        else:
+            whole.append(weight.grad)
+    for grads in _portions(whole):
+        for grad, total in zip(grads, gradients.sum_gradients(grads, mesh), strict=True):
+            grad.copy_(total)
+
+
+def _sharded_modules(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def _portions(grads: list[Tensor]) -> Iterator[list[Tensor]]:
+    count = math.ceil(sum(grad.numel() for grad in grads) / _AT_ONCE)
+    return (grads[first::count] for first in range(count))

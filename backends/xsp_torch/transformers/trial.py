@@ -1,0 +1,135 @@
+"""Finding out by trial whether a model can be split, since no list of layers would stay complete.
+
+It can if only its attention function passes anything between tokens, and only `position_ids` tell it where a token is.
+So a few tokens go through it, with attention that keeps them apart. One is NaN, and must infect no other. Two are
+twins, of one id and position, and must stay alike. The first module that breaks either is named.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from xsp.api.ops import Tensor
+from xsp.errors import InputError
+from xsp_torch.transformers.attention import Mask, inputs
+
+_IDS = (11, 12, 13, 14, 15, 16, 17, 18, 19, 12, 20)
+_POSITIONS = (0, 3, 4, 5, 6, 7, 8, 0, 1, 3, 2)
+_TWINS, _POISONED = [1, 9], 5
+_KNOWN_TENSORS = ("position_ids", "cache_position")
+
+
+def try_out(model: Any, base: Any, device: Any) -> bool:
+    """Refuse what cannot be split, and give whether the logits are the output layer's, with no scale or cap."""
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _evaluating(model):
+        trial = _Trial(model, base, device)
+        try:
+            trial.keeps_tokens_apart()
+            return trial.leaves_logits()
+        except InputError:
+            raise
+        except Exception as error:
+            raise trial.refusal(f"fails with xsp's attention ({type(error).__name__}: {error})") from error
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+class _Trial:
+    def __init__(self, model: Any, base: Any, device: Any) -> None:
+        self._model, self._base, self._running = model, base, [base]
+        self._names = {module: name for name, module in base.named_modules()}
+        self._ids = torch.tensor(_IDS, device=device) % base.config.get_text_config().vocab_size
+        self._rounded_apart = False
+        """Once a kernel has rounded the twins differently, later layers may widen the gap."""
+
+    def refusal(self, fault: str) -> InputError:
+        module = self._running[-1]
+        part = "its forward" if module is self._base else f"{self._names[module]} ({type(module).__name__})"
+        return InputError(f"{type(self._base).__name__} cannot be split, since {part} {fault}.")
+
+    def keeps_tokens_apart(self) -> None:
+        def poison(_: Any, __: Any, rows: Tensor) -> Tensor:
+            return rows.index_fill(-2, self._ids.new_tensor([_POISONED]), torch.nan)
+
+        def enter(module: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+            self._inspect([*arguments, *keywords.values()])
+            self._running.append(module)
+
+        def leave(_: Any, __: Any, output: Any) -> None:
+            self._inspect(output)
+            self._running.pop()
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self._base.get_input_embeddings().register_forward_hook(poison))
+            for module in self._names:
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leave))
+            self._model(**inputs(self._ids, self._ids.new_tensor(_POSITIONS), self._attend))
+
+    def leaves_logits(self) -> bool:
+        """This also holds the model's own positions against those that xsp gives it."""
+        given = inputs(self._ids, torch.arange(len(_IDS), device=self._ids.device), self._attend)
+        made: list[Tensor] = []
+
+        def enlarge(_: Any, __: Any, logits: Tensor) -> Tensor:
+            """Small logits might pass a cap unchanged."""
+            made.append(logits * (100 / logits.abs().max().clamp(min=0.01)))
+            return made[-1].clone()
+
+        with self._base.get_output_embeddings().register_forward_hook(enlarge, prepend=True):
+            logits, by_itself = self._model(**given)[0], self._model(**given | {"position_ids": None})[0]
+        if _gap(logits, by_itself) > 8 * _rounding(logits):
+            raise self.refusal("does not count positions from 0")
+        return len(made) == 2 and torch.equal(made[0].float(), logits.float())
+
+    def _attend(self, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        if not len(q) == len(k) == len(_IDS):
+            raise self.refusal("attends to other keys than those of the sequence's tokens")
+        for name, value in options.items():
+            if (name == "softcap" and value) or (torch.is_tensor(value) and name not in _KNOWN_TENSORS):
+                raise self.refusal(f"changes attention's scores through {name!r}, which xsp's attention lacks")
+        if not (isinstance(mask, Mask) and self._is_causal(mask)):
+            raise self.refusal("has a mask other than the causal one, with or without a sliding window")
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        return v + (q * k.cos()).mean(2, keepdim=True).to(v.dtype)
+
+    def _is_causal(self, mask: Mask) -> bool:
+        if mask.window not in (None, getattr(mask.arguments["config"], "sliding_window", None)):
+            return False
+        if mask.arguments.get("use_vmap"):  # The model has added a rule of its own.
+            return False
+        places = torch.arange(len(_IDS), device=self._ids.device)
+        seen = mask.arguments["mask_function"](places[0], places[0], places[:, None], places[None])
+        behind = places[:, None] - places[None]
+        return bool((seen == (behind >= 0) & (behind < (mask.window or len(_IDS)))).all())
+
+    def _inspect(self, values: Any) -> None:
+        if isinstance(values, list | tuple | dict):
+            for value in values.values() if isinstance(values, dict) else values:
+                self._inspect(value)
+        elif torch.is_tensor(values) and values.is_floating_point() and values.shape[:2] == (1, len(_IDS)):
+            if any(row.isnan().any() for token, row in enumerate(values[0]) if token != _POISONED):
+                raise self.refusal("mixes tokens by itself, and not through xsp's attention")
+            gap = _gap(*values[0, _TWINS])
+            if gap > (0.25 if self._rounded_apart else _rounding(values)):
+                raise self.refusal("depends on a token's neighbours or its place in the row, not on position_ids")
+            self._rounded_apart |= gap > 1e-5
+
+
+def _gap(first: Tensor, second: Tensor) -> float:
+    return float((first.float() - second.float()).norm() / first.float().norm())
+
+
+def _rounding(x: Tensor) -> float:
+    return max(float(torch.finfo(x.dtype).eps), 1e-3)

@@ -1,0 +1,93 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import xsp
+from tests.backends.transformers import split
+from tests.support import reference
+from tests.support.equal import assert_close, assert_equal, assert_errs_at_most_twice
+from tests.support.jobs import documents
+from xsp_torch.transformers import sequence_parallel
+
+STEP = [[documents(23, 2, 9), documents(1)], [documents(7, seed=1), documents(12, 5, seed=2)]]
+
+
+def shard(model, mesh, *, shape=None, head=None, recompute=False, **options):
+    """`head` names the modules of the output's own unit, if it has one."""
+    shape = shape or (mesh.grid.world,)
+    options["mesh"] = init_device_mesh(mesh.ops.device.type, shape, mesh_dim_names=("copy", "part")[-len(shape) :])
+    if recompute:
+        model.gradient_checkpointing_enable()
+    for layer in model.get_decoder().layers:
+        fully_shard(layer, **options)
+    if head:
+        fully_shard([model.get_submodule(name) for name in head], **options)
+    fully_shard(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"tie_word_embeddings": True}, {}),
+        ({}, {"head": ["lm_head"], "reshard_after_forward": True}),
+        ({}, {"head": ["model.norm", "lm_head"], "recompute": True}),
+        ({"family": "cohere", "eos_token_id": 2}, {"shape": (2, 2), "reshard_after_forward": True}),
+    ],
+    ids=["tied", "a sharded head", "norm and head as one, with recompute", "scaled logits, on replicas"],
+)
+def test_the_loss_and_every_gradient_are_equal(ranks, config, options):
+    model = reference.checkpoint(**config)
+    found = ranks(split.gradients, model, STEP, partial(shard, **options), dp=2, sp=2)[1]
+    assert_equal(found, reference.gradients(model, STEP))
+
+
+def test_a_peft_adapters_gradients_are_equal(ranks):
+    model = reference.checkpoint()
+    lora = reference.adapter(model)
+    found = ranks(partial(split.gradients, lora=lora), model, STEP[:1], shard, sp=3)[0]
+    assert_equal(found, reference.gradients(model, STEP[:1], lora=lora))
+
+
+def test_mixed_precision_errs_at_most_twice_as_much_as_unsplit(ranks):
+    model, step = reference.checkpoint(), [[documents(90, 2, 41)]]
+    prepare = partial(shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    unsplit, exact = (reference.gradients(model, step, dtype) for dtype in ("bfloat16", "float32"))
+    assert_errs_at_most_twice(ranks(split.gradients, model, step, prepare, sp=2)[0].grads, unsplit.grads, exact.grads)
+
+
+def trained(mesh, folder, batches):
+    model = reference.load(folder)
+    shard(model, mesh)
+    parallel = sequence_parallel(model, mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.0)
+    for batch in map(parallel.batch, batches):
+        with torch.no_grad():
+            parallel.loss(batch)
+        parallel.document_log_probs(batch).sum().div(-parallel.count_targets([batch])).backward()
+        parallel.sum_gradients()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: split.whole(weight) for name, weight in model.named_parameters()}
+
+
+def test_steps_with_evaluations_between_them_reach_the_unsplit_weights(ranks):
+    model, batches = reference.checkpoint(), [STEP[0][0], *STEP[1]]
+    _, expected = reference.train(model, [[[batch]] for batch in batches], 1e-2, eps=1e-4)
+    assert_close(ranks(trained, model, batches, sp=2)[0], expected)
+
+
+def sharded_over_dp_alone(mesh, folder):
+    model = reference.load(folder)
+    fully_shard(model, mesh=init_device_mesh(mesh.ops.device.type, (2, 2), mesh_dim_names=("dp", "sp"))["dp"])
+    with pytest.raises(xsp.InputError) as refusal:
+        sequence_parallel(model, mesh)
+    return str(refusal.value)
+
+
+def test_a_device_mesh_that_leaves_out_the_sp_ranks_is_refused(ranks):
+    for message in ranks(sharded_over_dp_alone, reference.checkpoint(), dp=2, sp=2):
+        assert "a device mesh of 2 ranks, but its gradient must be summed over all 4" in message
