@@ -79,6 +79,7 @@ $(TOOLS)/.installed: constraints.txt | $(TOOLS)/bin/pip
 	touch $@
 
 $(TOOLS)/actionlint-%/bin/actionlint: | $(TOOLS)/.installed
+	rm -rf $(TOOLS)/actionlint-$*
 	$(TOOLS)/bin/python scripts/conda_forge.py $(TOOLS)/actionlint-$* actionlint==$*
 
 include ci.mk tests/vendor/npu.mk

@@ -4,6 +4,7 @@ actionlint's makers publish no wheel, and PyPI's wrapper of it downloads a binar
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -16,3 +17,5 @@ async def install(folder: str, *specs: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(*sys.argv[1:]))
+    # rattler's threads cannot be joined, and crash the interpreter if they call into it while it shuts down.
+    os._exit(0)
