@@ -1,16 +1,14 @@
 """ChatGLM3 checkpoints, and their reference: transformers' GlmForCausalLM, which differs in names and in fusing."""
 
-import atexit
 import copy
 import io
 import json
-import shutil
-import tempfile
 from collections import Counter
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
+
+from tests.support.scratch import new_folder
 
 # The keys of the published config.json, at small sizes.
 CONFIG = {
@@ -126,8 +124,7 @@ def _checkpoint(config):
 
     model = _reference(json.loads(config))
     weights = _fused({name: weight.detach().numpy() for name, weight in model.named_parameters()})
-    folder = Path(tempfile.mkdtemp(prefix="xsp-model-"))
-    atexit.register(shutil.rmtree, folder)
+    folder = new_folder()
     save_file(weights | {INV_FREQ: model.model.rotary_emb.inv_freq.numpy()}, folder / "model.safetensors")
     (folder / "config.json").write_text(config)
     return folder

@@ -3,7 +3,6 @@
 import json
 import re
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -48,4 +47,4 @@ def gradients(model, adapter, step):
     result = reference.gradients_of(whole, step)
     torch.autograd.backward(list(terms.values()), [torch.from_numpy(result.grads[name]) for name in terms])
     grads = {name: factor.grad.numpy() for name, factor in factors.items()}
-    return Result(result.loss, np.sqrt(sum(np.sum(grad.astype(np.float64) ** 2) for grad in grads.values())), grads)
+    return Result.of(result.loss, grads)

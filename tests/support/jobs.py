@@ -18,6 +18,10 @@ class Result(NamedTuple):
     grad_norm: float
     grads: dict
 
+    @classmethod
+    def of(cls, loss, grads):
+        return cls(loss, np.sqrt(sum(np.sum(grad.astype(np.float64) ** 2) for grad in grads.values())), grads)
+
 
 def documents(*lengths, seed=0, vocabulary=96):
     generator = np.random.default_rng(seed)

@@ -1,16 +1,14 @@
 """The independent reference: transformers, unsplit, one document at a time, with torch's AdamW."""
 
-import atexit
 import json
 import shutil
-import tempfile
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from tests.support import chatglm
 from tests.support.jobs import Result
+from tests.support.scratch import new_folder
 from xsp.hub.source import locate
 
 SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
@@ -65,7 +63,7 @@ def altered(folder, changes):
     """A copy of a checkpoint. `changes` has a function for the tensors whose names end in each of its keys."""
     from safetensors.numpy import load_file, save_file
 
-    copy, tensors = _new_folder(), load_file(folder / "model.safetensors")
+    copy, tensors = new_folder(), load_file(folder / "model.safetensors")
     shutil.copy(folder / "config.json", copy)
     for ending, change in changes.items():
         tensors |= {name: change(tensor) for name, tensor in tensors.items() if name.endswith(ending)}
@@ -73,14 +71,8 @@ def altered(folder, changes):
     return copy
 
 
-def _new_folder():
-    folder = Path(tempfile.mkdtemp(prefix="xsp-model-"))
-    atexit.register(shutil.rmtree, folder)
-    return folder
-
-
 def _saved(model, **options):
-    folder = _new_folder()
+    folder = new_folder()
     model.save_pretrained(folder, **options)
     return folder
 
@@ -151,7 +143,7 @@ def gradients(folder, step, dtype="float32", lora=None):
 def gradients_of(model, step):
     loss = backward(model, flat(step))
     grads = unstacked({name: weight.grad.float().numpy() for name, weight in trained(model).items()})
-    return Result(loss, np.sqrt(sum(np.sum(grad.astype(np.float64) ** 2) for grad in grads.values())), grads)
+    return Result.of(loss, grads)
 
 
 def train(folder, steps, rate, *, weight_decay=0.0, clip=1.0, eps=1e-8, lora=None):
