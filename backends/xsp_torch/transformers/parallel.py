@@ -19,6 +19,7 @@ from xsp_torch.ops import TorchOps
 from xsp_torch.transformers import attention, head, replicas
 from xsp_torch.transformers.documents import Record, documents_of
 from xsp_torch.transformers.kinds import language_model
+from xsp_torch.transformers.summing import GradientSum
 from xsp_torch.transformers.trial import try_out
 
 
@@ -52,7 +53,7 @@ class SequenceParallel:
 
     def __init__(self, model: Any, base: Any, mesh: Mesh, device: Any, tiles_logits: bool) -> None:
         self.mesh, self.device, self.tiles_logits = mesh, device, tiles_logits
-        self._model, self._base = model, base
+        self._model, self._base, self._sum = model, base, GradientSum(model, mesh)
         self._tried = self._state()
         kinds = str([getattr(module, "rope_type", "") for module in base.modules()])
         self._rope_follows_length = "dynamic" in kinds or "longrope" in kinds
@@ -96,7 +97,7 @@ class SequenceParallel:
 
     def sum_gradients(self) -> None:
         """Sum the model's gradients over all ranks, in place: once a step, after its last backward."""
-        replicas.sum_gradients(self._model, self.mesh)
+        self._sum.run()
 
     def _scored(self, batch: MeshShard, score: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         with head.diverted(self._base.get_output_embeddings(), lambda x, weight: score(x[: len(batch)], weight)):
@@ -113,7 +114,7 @@ class SequenceParallel:
         if self._rope_follows_length or not len(batch):
             ids, positions = np.append(ids, 0), np.append(positions, batch.whole["positions"].max(initial=0))
         ids, positions = map(self.mesh.ops.from_numpy, (ids, positions))
-        return self._model(**attention.inputs(ids, positions, attention.across_ranks(batch)))[0]
+        return self._sum.watch(self._model(**attention.inputs(ids, positions, attention.across_ranks(batch)))[0])
 
     def _state(self) -> tuple[object, ...]:
         config = self._base.config.get_text_config()

@@ -1,21 +1,13 @@
-"""A model's weights over the ranks: alike at the start, and with their gradients summed."""
+"""A model's weights over the ranks: whole or under FSDP2, and alike at the start."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from xsp.api.ops import Tensor
-from xsp.comm import gradients
 from xsp.comm.mesh import Mesh
 from xsp.errors import InputError
-
-_AT_ONCE = 1 << 27
-"""Elements of gradient that are summed in one call, and so exist twice."""
 
 
 def reshard(model: Any) -> None:
@@ -51,32 +43,5 @@ def start_alike(model: Any, mesh: Mesh, device: Any) -> None:
             weight.data.copy_(values)
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def sum_gradients(model: Any, mesh: Mesh) -> None:
-    if mesh.grid.world == 1:
-        return
-    reshard(model)
-    check_sharding(model, mesh)
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    # An expert may get tokens on only some ranks. A weight that no rank used keeps None, as it would unsplit.
-    used = mesh.gather_numbers([weight.grad is not None for weight in trained] or [0]).sum(0)
-    whole = []
-    for weight in (weight for weight, on in zip(trained, used, strict=False) if on):
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        if isinstance(weight, DTensor):
-            weight.grad.mul_(mesh.grid.world)  # FSDP2 has taken the mean.
-        else:
-            whole.append(weight.grad)
-    for grads in _portions(whole):
-        for grad, total in zip(grads, gradients.sum_gradients(grads, mesh), strict=True):
-            grad.copy_(total)
-
-
 def _sharded_modules(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-def _portions(grads: list[Tensor]) -> Iterator[list[Tensor]]:
-    count = math.ceil(sum(grad.numel() for grad in grads) / _AT_ONCE)
-    return (grads[first::count] for first in range(count))

@@ -1,7 +1,8 @@
 """A rank's side of these tests: a user's step on a split model."""
 
-import numpy as np
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from tests.support import reference
@@ -13,9 +14,22 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().float().cpu().numpy()
 
 
+def shard(model, mesh, *, shape=None, head=None, recompute=False, **options):
+    """`head` names the modules of the output's own unit, if it has one."""
+    shape = shape or (mesh.grid.world,)
+    options["mesh"] = init_device_mesh(mesh.ops.device.type, shape, mesh_dim_names=("copy", "part")[-len(shape) :])
+    if recompute:
+        model.gradient_checkpointing_enable()
+    for layer in model.get_decoder().layers:
+        fully_shard(layer, **options)
+    if head:
+        fully_shard([model.get_submodule(name) for name in head], **options)
+    fully_shard(model, **options)
+
+
 def result_of(model, loss):
     grads = reference.unstacked({name: whole(weight.grad) for name, weight in reference.trained(model).items()})
-    return Result(loss, np.sqrt(sum(np.sum(grad.astype(np.float64) ** 2) for grad in grads.values())), grads)
+    return Result.of(loss, grads)
 
 
 def gradients(mesh, folder, step, prepare=None, *, dtype="float32", lora=None, autocast=False):

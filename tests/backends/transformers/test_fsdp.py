@@ -15,19 +15,6 @@ from xsp_torch.transformers import sequence_parallel
 STEP = [[documents(23, 2, 9), documents(1)], [documents(7, seed=1), documents(12, 5, seed=2)]]
 
 
-def shard(model, mesh, *, shape=None, head=None, recompute=False, **options):
-    """`head` names the modules of the output's own unit, if it has one."""
-    shape = shape or (mesh.grid.world,)
-    options["mesh"] = init_device_mesh(mesh.ops.device.type, shape, mesh_dim_names=("copy", "part")[-len(shape) :])
-    if recompute:
-        model.gradient_checkpointing_enable()
-    for layer in model.get_decoder().layers:
-        fully_shard(layer, **options)
-    if head:
-        fully_shard([model.get_submodule(name) for name in head], **options)
-    fully_shard(model, **options)
-
-
 @pytest.mark.parametrize(
     ("config", "options"),
     [
@@ -40,27 +27,27 @@ def shard(model, mesh, *, shape=None, head=None, recompute=False, **options):
 )
 def test_the_loss_and_every_gradient_are_equal(ranks, config, options):
     model = reference.checkpoint(**config)
-    found = ranks(split.gradients, model, STEP, partial(shard, **options), dp=2, sp=2)[1]
+    found = ranks(split.gradients, model, STEP, partial(split.shard, **options), dp=2, sp=2)[1]
     assert_equal(found, reference.gradients(model, STEP))
 
 
 def test_a_peft_adapters_gradients_are_equal(ranks):
     model = reference.checkpoint()
     lora = reference.adapter(model)
-    found = ranks(partial(split.gradients, lora=lora), model, STEP[:1], shard, sp=3)[0]
+    found = ranks(partial(split.gradients, lora=lora), model, STEP[:1], split.shard, sp=3)[0]
     assert_equal(found, reference.gradients(model, STEP[:1], lora=lora))
 
 
 def test_mixed_precision_errs_at_most_twice_as_much_as_unsplit(ranks):
     model, step = reference.checkpoint(), [[documents(90, 2, 41)]]
-    prepare = partial(shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    prepare = partial(split.shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     unsplit, exact = (reference.gradients(model, step, dtype) for dtype in ("bfloat16", "float32"))
     assert_errs_at_most_twice(ranks(split.gradients, model, step, prepare, sp=2)[0].grads, unsplit.grads, exact.grads)
 
 
 def trained(mesh, folder, batches):
     model = reference.load(folder)
-    shard(model, mesh)
+    split.shard(model, mesh)
     parallel = sequence_parallel(model, mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.0)
     for batch in map(parallel.batch, batches):

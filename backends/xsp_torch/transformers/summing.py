@@ -1,0 +1,89 @@
+"""The sum of a model's gradients over the ranks, in which each backward counts once."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from xsp.api.ops import Tensor
+from xsp.comm.gradients import sum_gradients
+from xsp.comm.mesh import Mesh
+from xsp.errors import InputError
+from xsp_torch.transformers import replicas
+
+_AT_ONCE = 1 << 27
+"""Elements of gradient that are summed in one call, and so exist twice."""
+
+
+class GradientSum:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._summed: set[Tensor] = set()
+        """The weights whose gradient is a sum that no optimizer has applied."""
+        self._is_due = False
+        # The hook is on all optimizers, and must not keep the model alive.
+        this = weakref.proxy(self)
+        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: this.before_step(optimizer))
+        weakref.finalize(self, hook.remove)
+
+    def watch(self, output: Tensor) -> Tensor:
+        if output.requires_grad and self._mesh.grid.world > 1:
+            output.register_hook(self._before_backward)
+        return output
+
+    def run(self) -> None:
+        if self._mesh.grid.world > 1:
+            self._share_out()
+            with torch.no_grad():
+                self._summed, self._is_due = set(_sum(self._model, self._mesh)), False
+
+    def before_step(self, optimizer: Any) -> None:
+        stepped = {weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None}
+        if self._is_due and not stepped.isdisjoint(self._model.parameters()):
+            raise InputError(
+                "optimizer.step() would apply only this rank's part of the gradients. "
+                "Call parallel.sum_gradients() after the step's last backward, and before clipping."
+            )
+        self._summed -= stepped
+
+    def _before_backward(self, _: Tensor) -> None:
+        self._share_out()
+        self._is_due = True
+
+    def _share_out(self) -> None:
+        """An earlier sum is on every rank, and the next one must count it once."""
+        for weight in self._summed:
+            if weight.grad is not None:
+                weight.grad.detach().div_(self._mesh.grid.world)
+        self._summed = set()
+
+
+def _sum(model: Any, mesh: Mesh) -> list[Tensor]:
+    """Sums in place, and gives the weights that have a gradient."""
+    replicas.reshard(model)
+    replicas.check_sharding(model, mesh)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    # An expert may get tokens on only some ranks. A weight that no rank used keeps None, as it would unsplit.
+    users = mesh.gather_numbers([weight.grad is not None for weight in trained] or [0]).sum(0)
+    used = [weight for weight, count in zip(trained, users, strict=False) if count]
+    whole = []
+    for weight in used:
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        if isinstance(weight, DTensor):
+            weight.grad.mul_(mesh.grid.world)  # FSDP2 has taken the mean.
+        else:
+            whole.append(weight.grad)
+    for grads in _portions(whole):
+        for grad, total in zip(grads, sum_gradients(grads, mesh), strict=True):
+            grad.copy_(total)
+    return used
+
+
+def _portions(grads: list[Tensor]) -> Iterator[list[Tensor]]:
+    count = math.ceil(sum(grad.numel() for grad in grads) / _AT_ONCE)
+    return (grads[first::count] for first in range(count))
