@@ -42,6 +42,14 @@ def test_all_flags_of_a_pasted_command_line_are_answered(command, capsys):
     assert all(f"xsp's key is {key}." in said for key in ("parallel.tp", "train.dtype", "lora.rank"))
 
 
+@pytest.mark.parametrize("typed", [["--data.seq_len", "8"], ["--data.seq_len=8"]])
+def test_a_key_typed_as_a_flag_is_shown_its_spelling(typed, capsys):
+    with pytest.raises(SystemExit) as stop:
+        app(["train", *typed], prog_name="xsp")
+    assert stop.value.code == 2
+    assert "Write data.seq_len=VALUE, with no dashes." in capsys.readouterr().err
+
+
 def test_no_flag_of_xsp_is_taken_for_another_trainers():
     flags = [flag for command in get_command(app).commands.values() for one in command.params for flag in one.opts]
     assert "--world" in flags

@@ -146,4 +146,11 @@ def named(text: str) -> Option | None:
 def refuse_flags(arguments: Sequence[str]) -> None:
     """A pasted command line has many, so all are answered at once."""
     flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("--")]
-    refuse(f"xsp has no {flag}, and takes settings as key=value. {o.advice}" for flag in flags if (o := named(flag)))
+    refuse(f"xsp has no {flag}, and takes settings as key=value. {cure}" for flag in flags if (cure := _cure(flag)))
+
+
+def _cure(flag: str) -> str | None:
+    if "." in flag:  # Only keys have dots.
+        return f"Write {flag.removeprefix('--')}=VALUE, with no dashes."
+    option = named(flag)
+    return option.advice if option else None
