@@ -207,7 +207,9 @@ def init(
     share attention, as the settings of those names do. A collective may take `timeout` seconds.
     """
     grid_for = partial(Grid.fit, dp=dp, sp=sp, attention=attention, ring=ring)
-    return join(grid_for, timeout=timeout, deterministic=deterministic)
+    mesh = join(grid_for, timeout=timeout, deterministic=deterministic)
+    mesh.record.move("a call after xsp.init")
+    return mesh
 
 
 def join(
