@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.pages import CHECKOUT
 from xsp.commands.main import app
 
-CHECKOUT = Path(__file__).parents[1]
 EXAMPLES = {
     "qwen3.5-4b-lora": (3, {"world": 4}),
     "chatglm3-6b-32k": (7, {"world": 8, "parameters": 6_243_584_000}),

@@ -3,16 +3,15 @@
 import ast
 import re
 from functools import cache
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
+from tests.support.pages import CHECKOUT
 from xsp.commands.main import app
 from xsp.config import foreign, keys
 from xsp.testing.command import app as suite
 
-CHECKOUT = Path(__file__).parents[1]
 PAGES = sorted([*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md")])
 COMMANDS = {**get_command(app).commands, "xsp.testing": get_command(suite)}
 COMMAND_PAGES = {"train": "training", "export": "lora", "xsp.testing": "conformance"}

@@ -8,15 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.commands.jobs import read_metrics, succeed
+from tests.support.pages import CHECKOUT, blocks
 
-CHECKOUT = Path(__file__).parents[1]
 LANGUAGES = {"README.md": {"sh"}, "README.zh.md": {"sh"}, "docs/first-run.md": {"sh", "python"}}
 """Those of each page's blocks that are run."""
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (CHECKOUT / page).read_text("utf-8"))
 
 
 def commands(page):

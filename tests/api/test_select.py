@@ -3,15 +3,13 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import xsp
+from tests.support.pages import CHECKOUT
 from xsp.api import machine, select
 from xsp.api.backend import NoDeviceError
-
-CHECKOUT = Path(__file__).parents[2]
 
 
 def without(monkeypatch, *packages):

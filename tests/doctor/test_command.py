@@ -4,16 +4,15 @@ import select
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.pages import CHECKOUT
 from xsp.doctor.journal import read_records
 from xsp.layout.launch import Launch
 
 pytestmark = pytest.mark.slow
 
-CHECKOUT = Path(__file__).parents[2]
 BROKEN_TORCH = """
 import os
 if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD") != "0":

@@ -6,7 +6,6 @@ import re
 import sys
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,10 +15,10 @@ from tests.support import layouts, reference
 from tests.support.equal import assert_close
 from tests.support.jobs import documents
 from tests.support.layouts import Case
+from tests.support.pages import CHECKOUT
 
 pytestmark = pytest.mark.slow
 
-CHECKOUT = Path(__file__).parents[2]
 EXAMPLE = CHECKOUT / "examples/extend"
 DOCUMENTS = documents(23, 2, 9)
 STEPS, RATE, EPS = 3, 1e-2, 1e-4  # With the usual eps, AdamW turns the rounding of small gradients into full steps.

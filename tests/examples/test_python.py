@@ -4,7 +4,6 @@ import math
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,12 +15,12 @@ from tests.commands.jobs import succeed, torchrun
 from tests.support import reference
 from tests.support.equal import assert_close, assert_equal, error
 from tests.support.jobs import documents
+from tests.support.pages import CHECKOUT, blocks
 from tests.support.tiny import HUB_ID
 from xsp_torch.transformers import sequence_parallel
 
 pytestmark = pytest.mark.slow
 
-CHECKOUT = Path(__file__).parents[2]
 EXAMPLES = CHECKOUT / "examples/python"
 
 
@@ -128,7 +127,7 @@ register_optimizer_step_pre_hook(keep)
 
 def first_step(folder, ranks):
     """The loss and gradients of the manual's program on the real model: on one rank, without the added lines."""
-    (diff,) = re.findall(r"(?ms)^```diff\n(.*?)^```", (CHECKOUT / "docs/transformers.md").read_text())
+    (diff,) = blocks("docs/transformers.md", "diff")
     assert len(re.findall(r"(?m)^\+", diff)) <= 6
     lines = [line[1:] for line in diff.splitlines() if line[:1] != ("+" if ranks == 1 else "-")]
     (folder / "train.py").write_text(KEEP_FIRST_STEP + "\n".join(lines).replace("sp=2", f"sp={ranks}"))

@@ -73,10 +73,10 @@ def _attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_
     if attend := options.pop(NAME, None):
         q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
         return attend(layer, q, k, v, attention_mask, options)[None].contiguous(), None
-    if any(x.requires_grad for x in (query, key, value)):
+    if torch.is_grad_enabled():
         raise InputError(
-            "This model is sequence-parallel, and a direct call would not split its tokens. Train through "
-            "parallel.loss(parallel.batch(...)), or call the model under torch.no_grad()."
+            "This model, or one that shares its config object, is sequence-parallel, and a direct call would not "
+            "split its tokens. Train through parallel.loss(parallel.batch(...)), or call it under torch.no_grad()."
         )
     mask = attention_mask.for_sdpa if isinstance(attention_mask, Mask) else attention_mask
     return AttentionInterface()["sdpa"](layer, query, key, value, mask, **options)

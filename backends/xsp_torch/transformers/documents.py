@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from xsp.errors import InputError
 from xsp.layout.pack import per_token
 
 Record = Mapping[str, Any]
 
-_FOR_KERNELS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-"""A flattening collator's other words for what its position_ids say."""
+_BOUNDS = "cu_seq_lens_q"
+_FOR_KERNELS = (_BOUNDS, "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""What a flattening collator says of its row as a whole."""
 
 
 def documents_of(data: Record | Iterable[Record]) -> Iterator[Record]:
@@ -20,7 +22,8 @@ def documents_of(data: Record | Iterable[Record]) -> Iterator[Record]:
         raise InputError(f"The batch must be a list of records, or a dict of rows, not a {type(data).__name__}.")
     for number, row in enumerate(_rows(data) if isinstance(data, Mapping) else data):
         where = f"Row {number} of the batch"
-        yield from _documents(per_token(_fields(row) if isinstance(row, Mapping) else row, where), where)
+        fields = per_token(_fields(row) if isinstance(row, Mapping) else row, where)
+        yield from _documents(fields, (data if isinstance(data, Mapping) else row).get(_BOUNDS), where)
 
 
 def _fields(record: Record) -> dict[str, Any]:
@@ -49,18 +52,34 @@ def _length(values: Any) -> int | None:
         return None
 
 
-def _documents(row: dict[str, Any], where: str) -> Iterator[Record]:
-    """A document starts where the positions do, or where a mask that numbers its documents changes."""
+def _documents(row: dict[str, Any], bounds: Any, where: str) -> Iterator[Record]:
+    """A document starts where the positions do, at a bound, or where the mask or seq_idx changes its number."""
     if "shift_labels" in row:
         raise InputError(f"{where} has 'shift_labels'. Give unshifted 'labels': xsp shifts them.")
-    mask, positions = row.pop("attention_mask", np.ones(len(row["input_ids"]))), row.pop("position_ids", None)
-    if mask.ndim > 1 or (positions is not None and positions.ndim > 1):
-        raise InputError(f"{where} must have one number a token in its mask and its positions.")
+    ones, positions = np.ones(len(row["input_ids"])), row.pop("position_ids", None)
+    mask, numbers = row.pop("attention_mask", ones), row.pop("seq_idx", ones)
+    if any(np.ndim(values) > 1 for values in (mask, positions, numbers)):
+        raise InputError(f"{where} must have one number a token in its mask, its positions and its seq_idx.")
     kept = np.flatnonzero(mask)
-    starts = mask[kept][1:] != mask[kept][:-1]
+    marks = np.stack([mask, numbers, ones if bounds is None else _numbered(bounds, len(ones), where)])[:, kept]
+    starts = (marks[:, 1:] != marks[:, :-1]).any(0)
     if positions is not None:
         starts |= positions[kept][1:] == 0
     for tokens in np.split(kept, np.flatnonzero(starts) + 1):
         if positions is not None and (positions[tokens] != np.arange(len(tokens))).any():
-            raise InputError(f"{where} has 'position_ids' that do not count from 0 in each document.")
+            raise InputError(
+                f"{where} has 'position_ids' that do not count from 0 in each document. If the row is one "
+                "document, leave them out."
+            )
         yield {name: values[tokens] for name, values in row.items()}
+
+
+def _numbered(bounds: Any, tokens: int, where: str) -> NDArray[np.intp]:
+    """Each token's document."""
+    ends = np.ravel(bounds.cpu() if torch.is_tensor(bounds) else bounds)
+    if ends[:1].tolist() != [0] or ends[-1] != tokens or (np.diff(ends) < 0).any():
+        raise InputError(
+            f"{where} has {tokens} tokens, so {_BOUNDS!r} must rise from 0 to {tokens}. "
+            "For several rows, give 'position_ids' in its place."
+        )
+    return np.searchsorted(ends, np.arange(tokens), side="right")

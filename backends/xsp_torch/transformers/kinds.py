@@ -10,6 +10,7 @@ _SETTINGS = {
     "is_encoder_decoder": "Only decoders can be split.",
     "output_router_logits": "Its balance loss needs all of a pack's tokens on one rank. Set it to False.",
     "layerdrop": "Ranks that skip different layers would wait for each other. Set it to 0.",
+    "attn_temperature_tuning": "It scales queries by their place in the rank's row, and not by position_ids.",
 }
 _ADAPTER_SETTINGS = ("is_prompt_learning", "alora_invocation_tokens")
 

@@ -26,7 +26,7 @@ from xsp_torch.transformers.trial import try_out
 def sequence_parallel(model: Any, mesh: Mesh) -> "SequenceParallel":
     """Make a causal language model share each batch among the sp ranks. Call it on all ranks, after PEFT and FSDP2.
 
-    The model moves to this rank's device and takes rank 0's weights. One that cannot be split is refused.
+    The model moves to this rank's device and takes rank 0's weights and buffers. One that cannot be split is refused.
     """
     if not isinstance(mesh, Mesh):
         raise InputError(f"sequence_parallel: mesh must come from xsp.init(sp=...), not be a {type(mesh).__name__}.")
@@ -67,6 +67,8 @@ class SequenceParallel:
 
     def count_targets(self, batches: Iterable[MeshShard]) -> int:
         """The targets of these batches and of the other ranks': with accumulation, the `total_targets` of a step."""
+        if isinstance(batches, Shard):
+            raise InputError("count_targets takes a list of batches. For one, write count_targets([batch]).")
         own = sum(int(np.count_nonzero(_checked(batch).targets != IGNORE)) for batch in batches)
         return int(self.mesh.gather_numbers([own]).sum())
 

@@ -18,7 +18,7 @@ def reshard(model: Any) -> None:
 
 def check_sharding(model: Any, mesh: Mesh) -> None:
     by_fsdp = bool(_sharded_modules(model))
-    for name, weight in model.named_parameters():
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):
         if weight.is_meta:
             raise InputError(f"{name} is on the meta device. Load the weights before sequence_parallel.")
         if not isinstance(weight, DTensor):
@@ -36,7 +36,7 @@ def start_alike(model: Any, mesh: Mesh, device: Any) -> None:
     """Move the model to this rank's device, with rank 0's values. A new adapter's differ unless the seeds agree."""
     if not _sharded_modules(model) and any(weight.device != device for weight in model.parameters()):
         model.to(device)
-    for weight in model.parameters():
+    for weight in (*model.parameters(), *model.buffers()):
         if mesh.grid.world > 1 and not isinstance(weight, DTensor):
             values = weight.data.to(device).contiguous()
             dist.broadcast(values, 0)

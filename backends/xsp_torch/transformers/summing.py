@@ -3,11 +3,12 @@
 import math
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from xsp.api.ops import Tensor
 from xsp.comm.gradients import sum_gradients
@@ -22,11 +23,11 @@ _AT_ONCE = 1 << 27
 class GradientSum:
     def __init__(self, model: Any, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._summed: set[Tensor] = set()
-        """The weights whose gradient is a sum that no optimizer has applied."""
+        self._summed: dict[Tensor, RemovableHandle] = {}
+        """The weights whose gradient is a sum, each with the hook that notices when that has been cleared."""
         self._is_due = False
-        # The hook is on all optimizers, and must not keep the model alive.
-        this = weakref.proxy(self)
+        # Hooks must not keep the model alive, and this one is on all optimizers.
+        self._weak = this = weakref.proxy(self)
         hook = register_optimizer_step_pre_hook(lambda optimizer, *_: this.before_step(optimizer))
         weakref.finalize(self, hook.remove)
 
@@ -39,16 +40,26 @@ class GradientSum:
         if self._mesh.grid.world > 1:
             self._share_out()
             with torch.no_grad():
-                self._summed, self._is_due = set(_sum(self._model, self._mesh)), False
+                weights = _sum(self._model, self._mesh)
+            self._summed, self._is_due = {weight: self._hook(weight) for weight in weights}, False
 
     def before_step(self, optimizer: Any) -> None:
         stepped = {weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None}
         if self._is_due and not stepped.isdisjoint(self._model.parameters()):
             raise InputError(
                 "optimizer.step() would apply only this rank's part of the gradients. "
-                "Call parallel.sum_gradients() after the step's last backward, and before clipping."
+                "Call parallel.sum_gradients() after the step's last backward and before clipping, and sum the "
+                "model's gradients in no other way."
             )
-        self._summed -= stepped
+
+    def _hook(self, weight: Tensor) -> RemovableHandle:
+        this, that = self._weak, weakref.ref(weight)
+        return cast(RemovableHandle, weight.register_hook(lambda _: this.before_penalty(that())))
+
+    def before_penalty(self, weight: Tensor) -> None:
+        """A backward that bypasses the model is about to reach `weight`."""
+        if weight.grad is None or not weight.grad.any():
+            self._summed.pop(weight).remove()
 
     def _before_backward(self, _: Tensor) -> None:
         self._share_out()
@@ -56,10 +67,11 @@ class GradientSum:
 
     def _share_out(self) -> None:
         """An earlier sum is on every rank, and the next one must count it once."""
-        for weight in self._summed:
+        for weight, hook in self._summed.items():
+            hook.remove()
             if weight.grad is not None:
                 weight.grad.detach().div_(self._mesh.grid.world)
-        self._summed = set()
+        self._summed = {}
 
 
 def _sum(model: Any, mesh: Mesh) -> list[Tensor]:

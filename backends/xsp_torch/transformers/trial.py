@@ -3,6 +3,7 @@
 It can if only its attention function passes anything between tokens, and only `position_ids` tell it where a token is.
 So a few tokens go through it, with attention that keeps them apart. One is NaN, and must infect no other. Two are
 twins, of one id and position, and must stay alike. The first module that breaks either is named.
+The NaN goes through in training mode too, where dropout may set the twins apart.
 """
 
 from collections.abc import Iterator
@@ -23,23 +24,31 @@ _KNOWN_TENSORS = ("position_ids", "cache_position")
 
 def try_out(model: Any, base: Any, device: Any) -> bool:
     """Refuse what cannot be split, and give whether the logits are the output layer's, with no scale or cap."""
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _evaluating(model):
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), _restoring(model):
         trial = _Trial(model, base, device)
         try:
-            trial.keeps_tokens_apart()
-            return trial.leaves_logits()
+            model.eval()
+            trial.keeps_tokens_apart({})
+            tiles_logits = trial.leaves_logits()
+            model.train()
+            # Running statistics would keep the NaN. A matrix of integers is a quantised weight, too large to copy.
+            buffers = {name: x.clone() for name, x in model.named_buffers() if x.is_floating_point() or x.ndim < 2}
+            trial.keeps_tokens_apart(buffers)
+            return tiles_logits
         except InputError:
             raise
         except Exception as error:
+            if f"{Mask.__name__!r} object" in str(error):
+                raise trial.refusal("works on a mask of tokens x tokens, which xsp never builds") from error
             raise trial.refusal(f"fails with xsp's attention ({type(error).__name__}: {error})") from error
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
+def _restoring(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode
@@ -58,7 +67,9 @@ class _Trial:
         part = "its forward" if module is self._base else f"{self._names[module]} ({type(module).__name__})"
         return InputError(f"{type(self._base).__name__} cannot be split, since {part} {fault}.")
 
-    def keeps_tokens_apart(self) -> None:
+    def keeps_tokens_apart(self, buffers: dict[str, Tensor]) -> None:
+        """`buffers` stand in for the model's own."""
+
         def poison(_: Any, __: Any, rows: Tensor) -> Tensor:
             return rows.index_fill(-2, self._ids.new_tensor([_POISONED]), torch.nan)
 
@@ -75,7 +86,8 @@ class _Trial:
             for module in self._names:
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave))
-            self._model(**inputs(self._ids, self._ids.new_tensor(_POSITIONS), self._attend))
+            given = inputs(self._ids, self._ids.new_tensor(_POSITIONS), self._attend)
+            torch.func.functional_call(self._model, buffers, (), given)
 
     def leaves_logits(self) -> bool:
         """This also holds the model's own positions against those that xsp gives it."""
@@ -121,7 +133,7 @@ class _Trial:
         elif torch.is_tensor(values) and values.is_floating_point() and values.shape[:2] == (1, len(_IDS)):
             if any(row.isnan().any() for token, row in enumerate(values[0]) if token != _POISONED):
                 raise self.refusal("mixes tokens by itself, and not through xsp's attention")
-            gap = _gap(*values[0, _TWINS])
+            gap = 0.0 if self._model.training else _gap(*values[0, _TWINS])
             if gap > (0.25 if self._rounded_apart else _rounding(values)):
                 raise self.refusal("depends on a token's neighbours or its place in the row, not on position_ids")
             self._rounded_apart |= gap > 1e-5

@@ -10,6 +10,12 @@ from xsp_torch.transformers.documents import documents_of
 pytestmark = pytest.mark.slow
 
 RECORDS = [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {"input_ids": [8, 9], "labels": [-100, 9]}]
+
+
+def flattened(**options):
+    return DataCollatorWithFlattening(**options)(RECORDS)
+
+
 FORMS = {
     "records": RECORDS,
     "ragged lists": {name: [record[name] for record in RECORDS] for name in RECORDS[0]},
@@ -18,7 +24,10 @@ FORMS = {
         "labels": torch.tensor([[-100, -100, 7, 0], [0, 0, 8, 9]]),
         "attention_mask": torch.tensor([[1, 1, 1, 0], [0, 0, 1, 1]]),
     },
-    "flattened": DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(RECORDS),
+    "flattened": flattened(return_flash_attn_kwargs=True, return_seq_idx=True),
+    "flattened, with bounds alone": flattened(return_position_ids=False, return_flash_attn_kwargs=True),
+    "flattened, with seq_idx alone": flattened(return_position_ids=False, return_seq_idx=True),
+    "a record with bounds": [{"input_ids": [5, 6, 7, 8, 9], "labels": [0, -100, 7, 0, 9], "cu_seq_lens_q": [0, 3, 5]}],
     "one row with a numbered mask": {
         "input_ids": [5, 6, 7, 8, 9, 0],
         "labels": [-100, -100, 7, 8, 9, 0],
@@ -53,6 +62,9 @@ def test_other_fields_follow_their_tokens_and_a_row_of_padding_keeps_its_place()
         ),
         ({"input_ids": [[1, 2]], "attention_mask": torch.ones(1, 2, 2)}, "must have one number a token in its mask"),
         ({"input_ids": [[1, 2]], "position_ids": [[4, 5]]}, "'position_ids' that do not count from 0"),
+        ({"input_ids": [[1, 2]], "position_ids": [[0, 1]], "seq_idx": [[0, 1]]}, "that do not count from 0"),
+        ({"input_ids": [[1, 2], [3, 4]], "cu_seq_lens_q": [0, 1, 4]}, "'cu_seq_lens_q' must rise from 0 to 2"),
+        ({"input_ids": [[1, 2]], "cu_seq_lens_q": []}, "'cu_seq_lens_q' must rise from 0 to 2"),
         ({"input_ids": [[1, 2]], "shift_labels": [[2, -100]]}, "Give unshifted 'labels'"),
     ],
 )

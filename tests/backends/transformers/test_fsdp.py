@@ -10,6 +10,7 @@ from tests.backends.transformers import split
 from tests.support import reference
 from tests.support.equal import assert_close, assert_equal, assert_errs_at_most_twice
 from tests.support.jobs import documents
+from tests.support.pages import blocks
 from xsp_torch.transformers import sequence_parallel
 
 STEP = [[documents(23, 2, 9), documents(1)], [documents(7, seed=1), documents(12, 5, seed=2)]]
@@ -65,6 +66,25 @@ def test_steps_with_evaluations_between_them_reach_the_unsplit_weights(ranks):
     model, batches = reference.checkpoint(), [STEP[0][0], *STEP[1]]
     _, expected = reference.train(model, [[[batch]] for batch in batches], 1e-2, eps=1e-4)
     assert_close(ranks(trained, model, batches, sp=2)[0], expected)
+
+
+def saved(mesh, folder, lora, out):
+    model = reference.load(folder, lora=lora)
+    split.shard(model, mesh)
+    parallel = sequence_parallel(model, mesh)
+    with torch.no_grad():
+        parallel.loss(parallel.batch(documents(9)))
+    (code,) = [block for block in blocks("docs/transformers.md", "python") if "save_pretrained" in block]
+    exec(code, {"model": model, "mesh": mesh, "folder": out})
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["all weights", "an adapter"])
+def test_the_manuals_way_of_saving_loads_again(ranks, adapted, tmp_path):
+    folder = reference.checkpoint(tie_word_embeddings=True)
+    lora = reference.adapter(folder) if adapted else None
+    ranks(saved, folder, lora, tmp_path, sp=2)
+    loaded = reference.load(folder, lora=tmp_path) if adapted else reference.load(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), reference.load(folder, lora=lora).state_dict(), rtol=0, atol=0)
 
 
 def sharded_over_dp_alone(mesh, folder):

@@ -132,6 +132,17 @@ def test_the_loss_makes_no_logits_for_all_tokens(mesh, monkeypatch):
     assert rows == [0, 128, 128, 44]
 
 
+def buffer_after_the_call(mesh, folder):
+    model = reference.load(folder)
+    model.register_buffer("bias_of_a_router", torch.full((2,), mesh.rank + 5.0))
+    sequence_parallel(model, mesh)
+    return model.bias_of_a_router.tolist()
+
+
+def test_every_rank_takes_rank_0s_buffers(ranks):
+    assert ranks(buffer_after_the_call, reference.checkpoint(), sp=2) == [[5, 5]] * 2
+
+
 def partly_used(mesh, folder):
     model = reference.load(folder)
     model.sometimes, model.never = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))

@@ -13,6 +13,7 @@ from xsp_torch.transformers import sequence_parallel
 pytestmark = pytest.mark.slow
 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+LLAMA4 = EXPERTS | {"intermediate_size_mlp": 16}
 DECODER = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
 REFUSED = [
     ("qwen3_5_text", {}, "model.layers.0.linear_attn (Qwen3_5GatedDeltaNet) mixes tokens"),
@@ -21,7 +22,9 @@ REFUSED = [
     ("bloom", {}, "transformer.h.0.self_attention (BloomAttention) mixes tokens"),
     ("gemma2", {}, "model.layers.0.self_attn (Gemma2Attention) changes attention's scores through 'softcap'"),
     ("gpt_oss", EXPERTS, "(GptOssAttention) changes attention's scores through 's_aux'"),
-    ("llama4_text", EXPERTS | {"intermediate_size_mlp": 16}, "(Llama4TextAttention) has a mask other than the causal"),
+    ("llama4_text", LLAMA4, "its config has attn_temperature_tuning=True"),
+    ("llama4_text", LLAMA4 | {"attn_temperature_tuning": False}, "(Llama4TextAttention) has a mask other than"),
+    ("doge", {}, "(DogeAttention) works on a mask of tokens x tokens"),
     ("llama", {"is_causal": False}, "(LlamaAttention) has a mask other than the causal"),
     ("blenderbot-small", DECODER, "depends on a token's neighbours or its place in the row"),
     ("roberta", {"is_decoder": True}, "its forward does not count positions from 0"),
@@ -66,6 +69,28 @@ def test_a_users_own_layer_that_mixes_tokens_is_named(mesh):
     model.model.layers[1].mlp = Smoothed()
     with refused("LlamaForCausalLM cannot be split, since model.layers.1.mlp (Smoothed) mixes tokens"):
         sequence_parallel(model, mesh)
+
+
+class BatchNorm(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+def test_a_layer_that_mixes_tokens_only_in_training_is_named_and_keeps_its_statistics(mesh):
+    model = build().eval()
+    model.model.layers[1].mlp = norm = BatchNorm(model.config.hidden_size).eval()
+    with refused("model.layers.1.mlp (BatchNorm) mixes tokens"):
+        sequence_parallel(model, mesh)
+    assert not any([norm.training, norm.running_mean.any(), norm.num_batches_tracked])
+
+
+def test_the_trial_allows_dropout_and_leaves_the_random_numbers_alone(mesh):
+    model = peft.get_peft_model(
+        build("phi3", resid_pdrop=0.5, pad_token_id=0), peft.LoraConfig(target_modules="all-linear")
+    )
+    before = torch.get_rng_state()
+    sequence_parallel(model, mesh)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def on_meta():
@@ -128,6 +153,11 @@ def test_training_past_the_split_and_wrong_batches_are_refused(mesh):
     parallel = sequence_parallel(model, mesh)
     with refused("a direct call would not split its tokens"):
         model(torch.tensor([[5, 6, 7]], device=parallel.device))
+    model.model.requires_grad_(False)
+    with refused("a direct call would not split its tokens"):
+        model(torch.tensor([[5, 6, 7]], device=parallel.device))
+    with refused("For one, write count_targets([batch])"):
+        parallel.count_targets(parallel.batch(documents(5)))
     with refused("The batch must come from parallel.batch(...), not be a list"):
         parallel.loss(documents(5))
     with refused("batch: the token id 96 is outside the vocabulary of 96"):

@@ -64,29 +64,34 @@ def test_a_step_without_the_sum_is_refused_and_loses_nothing(ranks, sharded):
     assert_equal(found, reference.gradients(model, [MICRO_BATCHES[:1]]))
 
 
-def second_step_with_a_penalty(mesh, folder):
-    model, parallel = split_model(mesh, folder, sharded=False)
+def second_step_with_a_penalty(mesh, folder, sharded, skipped, set_to_none):
+    model, parallel = split_model(mesh, folder, sharded)
     optimizer, weight = torch.optim.SGD(model.parameters(), lr=0.0), model.get_decoder().norm.weight
     for _ in range(2):
-        optimizer.zero_grad(set_to_none=False)
-        (weight.sum() / mesh.grid.world).backward()
+        optimizer.zero_grad(set_to_none=set_to_none)
+        ((weight.to_local() if sharded else weight).sum() / mesh.grid.world).backward()
         loss = parallel.loss(parallel.batch(MICRO_BATCHES[0]))
         loss.backward()
         parallel.sum_gradients()
-        optimizer.step()
+        if not skipped:
+            optimizer.step()
     weight.grad -= 1
     return split.result_of(model, loss.item())
 
 
-def test_a_penalty_with_its_own_backward_is_not_taken_for_the_last_steps_sum(ranks):
+@with_and_without_fsdp
+@pytest.mark.parametrize(("skipped", "set_to_none"), [(False, False), (True, False), (True, True)])
+def test_a_penalty_with_its_own_backward_is_not_taken_for_the_last_steps_sum(ranks, sharded, skipped, set_to_none):
     model = reference.checkpoint()
-    assert_equal(ranks(second_step_with_a_penalty, model, sp=2)[0], reference.gradients(model, [MICRO_BATCHES[:1]]))
+    found = ranks(second_step_with_a_penalty, model, sharded, skipped, set_to_none, sp=2)[0]
+    assert_equal(found, reference.gradients(model, [MICRO_BATCHES[:1]]))
 
 
 def is_freed_once_dropped(mesh, folder):
     model, parallel = split_model(mesh, folder, sharded=False)
     parallel.loss(parallel.batch(MICRO_BATCHES[0])).backward()
-    alive = weakref.ref(model)
+    parallel.sum_gradients()
+    alive = weakref.ref(model.lm_head.weight)
     del model, parallel
     gc.collect()
     torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
