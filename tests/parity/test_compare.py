@@ -225,6 +225,7 @@ def test_a_new_family_gets_a_small_copy_without_asking(cpu, monkeypatch):
 
     added, load = {"plain": plain_family, "demanding": demanding}, families.Registry.load
     monkeypatch.setattr(families.Registry, "load", lambda self, name: added.get(name) or load(self, name))
-    made = record_families(cpu, [*added, "llama"])
+    monkeypatch.setattr(families.Registry, "names", lambda self: [*added, "llama"])
+    made = record_families(cpu, families.FAMILIES.names())
     assert [case.name for case in made.cases] == ["plain float32", "llama float32"]
     assert made.left_out[0].startswith("demanding: The small copy of demanding: n_routed_experts is missing")
