@@ -21,6 +21,7 @@ from xsp_torch.transport import TorchTransport
 _MASKED_QUERIES = 256
 _CACHED = 1 << 19
 """Elements of a float32 temporary that the cache holds, and that the allocator reuses without asking the system."""
+_LONGEST_SOFTMAX = 1024
 _GROUPS_HEADS = torch.__version__ >= (2, 9)
 """An older kernel takes grouped heads without complaint, and goes past the ends of K and V."""
 
@@ -51,6 +52,14 @@ class CpuOps(TorchOps):
     def scale(self, x: Tensor, factor: Tensor) -> Tensor:
         """A CPU reads a scalar at its own precision, and needs no wide copy of `x`."""
         return x * factor
+
+    def softmax(self, x: Tensor) -> Tensor:
+        """torch keeps one running sum in each vector lane, which drops a vocabulary's small terms. `sum` does not."""
+        p = super().softmax(x)
+        if x.shape[-1] <= _LONGEST_SOFTMAX or x.dtype != torch.float32:
+            return p
+        total = p.sum(-1, keepdim=True)
+        return p / total if p.requires_grad else p.div_(total)
 
 
 def _cached_rows(x: Tensor) -> Iterator[slice]:

@@ -39,6 +39,13 @@ def test_a_large_vocabulary_and_unlikely_targets_stay_accurate(mesh, vocabulary,
     assert_close(share(mesh, records, hidden, weight), expected, 1e-5)
 
 
+def test_a_confident_row_counts_the_tokens_that_each_round_to_nothing_beside_its_best(mesh):
+    logits = np.full((2, 152064), -17.5, np.float32)
+    logits[:, 0] = 0
+    losses, _ = mesh.kernels.softmax_loss(mesh.ops.from_numpy(logits), np.array([1, 152063]))
+    assert mesh.ops.to_numpy(losses) == pytest.approx(17.5 + math.log1p(152063 * math.exp(-17.5)), rel=2e-6)
+
+
 def test_zero_logits_give_the_log_of_the_vocabulary(mesh):
     assert share(mesh, documents(5), *inputs(5, 97, 0.0))["loss"] == pytest.approx(math.log(97))
 
