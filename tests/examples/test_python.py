@@ -123,6 +123,13 @@ def keep(*_):
 
 register_optimizer_step_pre_hook(keep)
 """
+# On a CPU, torch's float32 cross-entropy alone can put this model's gradients further from the exact ones than "equal".
+LOSS_IN_FLOAT64 = """
+from torch.nn import functional
+
+plain = functional.cross_entropy
+functional.cross_entropy = lambda logits, *rest, **options: plain(logits.double(), *rest, **options)
+"""
 
 
 def first_step(folder, ranks):
@@ -130,7 +137,8 @@ def first_step(folder, ranks):
     (diff,) = blocks("docs/transformers.md", "diff")
     assert len(re.findall(r"(?m)^\+", diff)) <= 6
     lines = [line[1:] for line in diff.splitlines() if line[:1] != ("+" if ranks == 1 else "-")]
-    (folder / "train.py").write_text(KEEP_FIRST_STEP + "\n".join(lines).replace("sp=2", f"sp={ranks}"))
+    opening = KEEP_FIRST_STEP + (LOSS_IN_FLOAT64 if ranks == 1 else "")
+    (folder / "train.py").write_text(opening + "\n".join(lines).replace("sp=2", f"sp={ranks}"))
     succeed([sys.executable, "train.py"] if ranks == 1 else torchrun(ranks, ["train.py"]), cwd=folder)
     found = load_file(folder / "step")
     (folder / "step").unlink()
