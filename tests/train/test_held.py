@@ -21,8 +21,8 @@ def loading(mesh, folder, settings):
     boxes, shares = [], []
     read, values, load = Checkpoint.read, Initial.values, Held.load
 
-    def noting_load(held, read):
-        before, share = len(boxes), load(held, read)
+    def noting_load(held, *given):
+        before, share = len(boxes), load(held, *given)
         count = sum(math.prod(part.stop - part.start for part in box) for _, box in boxes[before:])
         shares.append((count, len(held.own), max(piece.shape[-1] for piece in held.pieces)))
         return share

@@ -12,7 +12,8 @@ from xsp.api.ops import Tensor, Tensors, numpy_dtype
 from xsp.api.transport import Pending
 from xsp.checkpoint.parts import MEAN, SQUARE, WEIGHT, Share
 from xsp.comm.group import Group
-from xsp.train.held import Held, Read
+from xsp.train.held import Held
+from xsp.train.loading import Read, load_flat
 
 
 @dataclass
@@ -35,22 +36,19 @@ class Bucket:
         self.gradient: Tensor | None = None
         """The sum over ranks, for this rank's share."""
 
-        ops, values = self._ops, held.load(read)
         decaying = sum(piece.size for piece in held.pieces if piece.parameter.decays)
         edge = min(max(decaying - held.own.start, 0), len(held.own))
+        self._runs = {decays: run for decays, run in ((True, held.own[:edge]), (False, held.own[edge:])) if run}
         self._states = [
-            _State(decays, ops.copy(ops.narrow(values, 0, run)), *(ops.zeros([len(run)], "float32") for _ in range(2)))
-            for decays, run in ((True, range(edge)), (False, range(edge, len(held.own))))
-            if run
+            _State(decays, master, *(self._ops.zeros(master.shape, "float32") for _ in range(2)))
+            for decays, master in zip(self._runs, held.load(read, list(self._runs.values())), strict=True)
         ]
 
     def restore(self, mean: Read, square: Read) -> None:
-        ops, sizes = self._ops, [state.master.shape[0] for state in self._states]
+        wanted = [(run, "float32") for run in self._runs.values()]
         for kind, read in {"mean": mean, "square": square}.items():
-            for state, part in zip(
-                self._states, ops.split(self.held.first_values(read, self.held.own), sizes), strict=True
-            ):
-                setattr(state, kind, ops.copy(part))
+            for state, values in zip(self._states, load_flat(self._ops, self.held.pieces, read, wanted), strict=True):
+                setattr(state, kind, values)
 
     def shares(self) -> list[Share]:
         """For a checkpoint. Of all ranks that have the same, one gives them."""

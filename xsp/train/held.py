@@ -1,20 +1,13 @@
 """Weights that are used together, laid out in one flat tensor that a group of ranks can cut into equal shares."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
 
 from xsp.api.ops import Tensor, numpy_dtype
 from xsp.api.transport import Pending
 from xsp.comm.group import Group
 from xsp.comm.mesh import Mesh
-from xsp.nn.parameter import Parameter, Piece, Stored
-
-Read = Callable[[Parameter, Stored], NDArray[Any]]
-"""Gives a box of a parameter's first values."""
+from xsp.nn.parameter import Piece
+from xsp.train.loading import Read, load_flat
 
 
 class Held:
@@ -33,26 +26,16 @@ class Held:
         self._views: dict[str, Tensor] = {}
         self._coming: Pending[Tensor] | None = None
 
-    def load(self, read: Read) -> Tensor:
-        """Take the first values, and give this rank's share of them in float32. If scattered, it reads no others."""
-        ops = self.mesh.ops
+    def load(self, read: Read, masters: Sequence[range] = ()) -> list[Tensor]:
+        """Take the first values, and give those of the ranges `masters` in float32."""
+        kept = self.own if self._scattered else range(len(self.own) * self.shares.size)
+        wanted = [(kept, self.dtype), *((run, "float32") for run in masters)]
+        values, *wide = load_flat(self.mesh.ops, self.pieces, read, wanted)
         if self._scattered:
-            values = self.first_values(read, self.own)
-            self._share = ops.cast(values, self.dtype)
-            return values
-        values = self.first_values(read, range(len(self.own) * self.shares.size))
-        self._set(ops.cast(values, self.dtype))
-        return ops.narrow(values, 0, self.own)
-
-    def first_values(self, read: Read, run: range) -> Tensor:
-        if not self.mesh.ops.holds_values:
-            return self.mesh.ops.zeros([len(run)], "float32")
-        values, start = np.zeros(len(run), np.float32), 0
-        for piece in self.pieces:
-            for at, part in piece.runs(partial(read, piece.parameter), range(run.start - start, run.stop - start)):
-                values[start + at - run.start :][: part.size] = part
-            start += piece.size
-        return self.mesh.ops.from_numpy(values)
+            self._share = values
+        else:
+            self._set(values)
+        return wide
 
     def start_setting(self, share: Tensor) -> Pending[None]:
         """Take new values, given this rank's share of them."""

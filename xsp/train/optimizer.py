@@ -15,7 +15,8 @@ from xsp.layout.grid import ALONE, Team
 from xsp.nn.model import Block, Model
 from xsp.nn.parameter import Piece, Weights
 from xsp.train.bucket import Bucket
-from xsp.train.held import Held, Read
+from xsp.train.held import Held
+from xsp.train.loading import Read
 from xsp.train.sharding import Sharding
 
 
