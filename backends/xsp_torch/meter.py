@@ -1,19 +1,38 @@
-"""Counting the memory and the arithmetic of tensors that have only shapes."""
+"""Counting the memory and the work of operators on meta tensors."""
 
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 
-from xsp.api.backend import Usage
+from xsp.api.backend import Usage, Work
 from xsp.api.ops import Tensor
 
-_PRODUCTS = {torch.ops.aten.mm.default: 0, torch.ops.aten.bmm.default: 0, torch.ops.aten.addmm.default: 1}
-"""With the place of their first factor."""
+_MATMULS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
+"""With the position of their first factor."""
+_ATTENTION = {"_flash_attention_forward", "_flash_attention_backward"}
+_NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "resize_"}
+_FIRST_UNREAD = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "new_zeros", "new_ones", "new_full"}
+_GATHERS = {"index_select", "gather", "index"}
+_SCATTERS = {"index_add_": 3, "index_copy_": 2}
+"""With how often the rows' bytes move: they are read, and their places are written, and read first for a sum."""
 _ITSELF = object()
+
+
+def count_work(work: Work) -> None:
+    """Add to the dry run's count, if there is one."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Meter):
+            mode.usage.work += work
+
+
+def count_launch(*passes: Tensor | None, matmul_flops: int = 0) -> None:
+    """Count a kernel that torch does not see. Name a tensor once for each time that it is read, and for each write."""
+    count_work(Work(matmul_flops, other_bytes=_bytes(passes), launches=1))
 
 
 class Meter(TorchDispatchMode):  # type: ignore[misc]
@@ -24,7 +43,7 @@ class Meter(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, usage: Usage) -> None:
         super().__init__()
-        self._usage = usage
+        self.usage = usage
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,8 +53,7 @@ class Meter(TorchDispatchMode):  # type: ignore[misc]
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, torch.Tensor) and x.is_meta:
                 self.count(x)
-        if (first := _PRODUCTS.get(operator)) is not None:
-            self._usage.flops += 2 * math.prod(result.shape) * args[first].shape[-1]
+        _add_work(self.usage.work, operator._opname, args, result)
         return result
 
     def count(self, x: Tensor) -> None:
@@ -43,11 +61,43 @@ class Meter(TorchDispatchMode):  # type: ignore[misc]
         storage = x.untyped_storage()
         if (key := storage._cdata) not in self._sizes:
             weakref.finalize(storage, self._forget, key).atexit = False
-        self._usage.add(storage.nbytes() - self._sizes.get(key, 0))
+        self.usage.add(storage.nbytes() - self._sizes.get(key, 0))
         self._sizes[key] = storage.nbytes()
 
     def _forget(self, key: int) -> None:
-        self._usage.add(-self._sizes.pop(key))
+        self.usage.add(-self._sizes.pop(key))
+
+
+def _add_work(work: Work, name: str, args: Any, result: Any) -> None:
+    """An operator reads each input once and writes each output once, unless it is known to touch less."""
+    if name in _NO_LAUNCH:
+        return
+    if name in _MATMULS:
+        work.matmul_flops += 2 * math.prod(result.shape) * args[_MATMULS[name]].shape[-1]
+    elif name not in _ATTENTION:
+        if not (moved := _moved(name, args, result)):
+            return
+        work.other_bytes += moved
+    work.launches += 1
+
+
+def _moved(name: str, args: Any, result: Any) -> int:
+    if name in _GATHERS:
+        return _bytes([result, result, *args[1:]])
+    if name in _SCATTERS:
+        return _bytes([args[2], *[args[3]] * _SCATTERS[name]])
+    if name == "_fused_adamw_":
+        return _bytes([*args, args[0], args[2], args[3]])
+    return _bytes([*args[name in _FIRST_UNREAD :], result])
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    """A broadcast axis is read once."""
+    tensors = (x for x in tree_leaves(list(values)) if isinstance(x, torch.Tensor) and x.is_meta and x.numel())
+    return sum(
+        math.prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride) * x.element_size()
+        for x in tensors
+    )
 
 
 _RESULTS: dict[Hashable, Any] = {}

@@ -55,6 +55,9 @@ class TorchOps(Ops):
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return torch.zeros(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
 
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
+
     def dtype(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")
 

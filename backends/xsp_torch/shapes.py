@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from xsp.api import fused_routing, routing
-from xsp.api.backend import Backend, Usage
+from xsp.api.backend import Backend, Usage, Work
 from xsp.api.chunkwise import SLAB, DeltaInputs
 from xsp.api.idle import IdleAttention, IdleTransport
 from xsp.api.kernels import Kernels
@@ -19,7 +19,7 @@ from xsp.layout.launch import Launch
 from xsp.layout.shard import Ints
 from xsp_torch.device import TorchDevice
 from xsp_torch.kernels import TorchKernels
-from xsp_torch.meter import Meter
+from xsp_torch.meter import Meter, count_launch, count_work
 from xsp_torch.ops import TorchOps
 
 
@@ -67,6 +67,10 @@ class _ShapeOps(TorchOps):
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         return self.zeros(array.shape, array.dtype.name)
 
+    def report(self, x: Tensor) -> NDArray[Any]:
+        count_work(Work(host_syncs=1))
+        return super().report(x)
+
     def to_numpy(self, x: Tensor) -> NDArray[Any]:
         raise XspError(
             "A tensor's values were read during a step. Shapes alone have none, and on a card the read would wait "
@@ -96,11 +100,15 @@ class ShapeKernels(IdleAttention):
         self.ran("grouped_matmul")
         fused_routing.check_sizes(self.ops, x_RC, weight_EOC, counts)
         wanted, shape = self.ops.needs_grad(weight_EOC), x_RC.shape
+        flops = 2 * x_RC.numel() * weight_EOC.shape[1]
 
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensors, Tensors]:
+            count_launch(matmul_flops=flops)
             return [x.new_empty((shape[0], weight.shape[1]))], [weight, x][: 1 + wanted]
 
         def backward(saved: Tensors, grads: Tensors) -> Tensors:
+            for _ in range(1 + wanted):
+                count_launch(matmul_flops=flops)
             return [grads[0].new_empty(shape), torch.empty_like(saved[0]) if wanted else None]
 
         return self.ops.custom_vjp(forward, backward, x_RC, weight_EOC)[0]

@@ -28,7 +28,7 @@ def counted_without_attention(model, pack):
     backend.kernels.grouped_matmul = partial(Kernels.grouped_matmul, backend.kernels)  # Its own multiplies nothing.
     with mock.patch("xsp.nn.self_attention.attend", attend), mock.patch("xsp.nn.latent_attention.attend", attend):
         rehearsal = Rehearsal.of(backend, Grid(), 0).run(model, config, "float32", [pack])
-    return sum(visit.flops for visit in rehearsal.visits)
+    return sum(visit.work.matmul_flops for visit in rehearsal.visits)
 
 
 @pytest.mark.parametrize(

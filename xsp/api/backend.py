@@ -6,7 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,27 @@ def require_own_card(local_rank: int, cards: int, noun: str, fallback: str) -> N
 
 
 @dataclass
+class Work:
+    """What the device is asked to do. Collectives are not part of it."""
+
+    matmul_flops: int = 0
+    attention_flops: int = 0
+    other_bytes: int = 0
+    """Read and written by everything but matmuls, attention and the delta rule's scan."""
+    launches: int = 0
+    host_syncs: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*map(add, astuple(self), astuple(other)))
+
+
+@dataclass
 class Usage:
-    """The bytes of some tensors, and the arithmetic of the products that made them."""
+    """The bytes of some tensors, and the work that made them."""
 
     live: int = 0
     peak: int = 0
-    flops: int = 0
+    work: Work = field(default_factory=Work)
 
     def add(self, size: int) -> None:
         self.live += size

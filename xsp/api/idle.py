@@ -8,13 +8,18 @@ from xsp.api.transport import Communicator, Pending, Transport
 from xsp.layout.segments import Segments
 
 
+def _blank(ops: Ops, shape: Sequence[int], dtype: str) -> Tensor:
+    """Filling a meta tensor would count as work that the real step does not do."""
+    return ops.zeros(shape, dtype) if ops.holds_values else ops.empty(shape, dtype)
+
+
 class IdleAttention(Kernels):
     def attention_forward(
         self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
     ) -> tuple[Tensor, Tensor]:
         self.ran("attention")
         ops, rows = self.ops, q_THD.shape[:2]
-        return ops.zeros([*rows, v_SKE.shape[2]], ops.dtype(q_THD)), ops.zeros(rows, "float32")
+        return _blank(ops, [*rows, v_SKE.shape[2]], ops.dtype(q_THD)), _blank(ops, rows, "float32")
 
     def attention_backward(
         self,
@@ -27,7 +32,7 @@ class IdleAttention(Kernels):
         segments: Segments,
         scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dq, dk, dv = (self.ops.zeros(x.shape, self.ops.dtype(x)) for x in (q_THD, k_SKD, v_SKE))
+        dq, dk, dv = (_blank(self.ops, x.shape, self.ops.dtype(x)) for x in (q_THD, k_SKD, v_SKE))
         return dq, dk, dv
 
 
@@ -78,9 +83,9 @@ class _IdleCommunicator(Communicator):
 
     def _answer(self, collective: str, x: Tensor, rows: int | None) -> Pending[Tensor]:
         dtype = self._ops.dtype(x)
-        answer = self._ops.zeros([] if rows is None else [rows, *x.shape[1:]], dtype)
+        answer = _blank(self._ops, [] if rows is None else [rows, *x.shape[1:]], dtype)
         # As in a real transport, a buffer takes memory until its collective has ended. An all-reduce has only one.
         buffers = [answer] if collective == "all_reduce" else [answer, x]
         if collective == "reduce_scatter" and self._sums_on_arrival:
-            buffers.append(self._ops.zeros(x.shape, dtype))
+            buffers.append(_blank(self._ops, x.shape, dtype))
         return Pending(lambda: buffers[0])

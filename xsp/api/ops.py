@@ -52,6 +52,10 @@ class Ops(ABC):
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor: ...
 
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        """A contiguous tensor whose values are yet to be written."""
+        return self.zeros(shape, dtype)
+
     @abstractmethod
     def dtype(self, x: Tensor) -> str: ...
 

@@ -1,7 +1,5 @@
 """Taking tokens to the ranks that hold their experts, and the answers back. No token is dropped, and nothing padded."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from xsp.api.ops import Ops, Tensor, Tensors
@@ -9,12 +7,6 @@ from xsp.api.routing import even_choices
 from xsp.comm.collectives import all_to_all
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard import Ints, even_split
-
-
-class Routed(NamedTuple):
-    """What the record hears each time that a rank's experts run forward."""
-
-    rows: int
 
 
 class Dispatch:
@@ -41,7 +33,6 @@ class Dispatch:
     def there(self, x_TC: Tensor) -> Tensor:
         """The rows that this rank's experts get, expert by expert."""
         ops = self._ops
-        self._group.record.announce(Routed(sum(self._receive)))
 
         def backward(_: Tensors, grads: Tensors) -> Tensors:
             terms = self._axes.reshape(ops.take(grads[0], self._sorted.back), "(tokens chosen) c -> tokens chosen c")

@@ -16,7 +16,7 @@ from xsp.plan.explanation import Explanation, explain
 from xsp.plan.layouts import room
 from xsp.plan.search import search
 
-_KEYS = ("steps", "steps_per_epoch", "warmup_steps", "data", "split", "memory", "traffic", "bubble")
+_KEYS = ("steps", "steps_per_epoch", "warmup_steps", "data", "split", "memory", "traffic", "bubble", "work")
 
 
 def plan(

@@ -1,4 +1,4 @@
-"""Round figures for a kind of card. They only rank attention plans, so all ranks of a job must use the same."""
+"""Round figures for a kind of card. They choose attention plans, so all ranks of a job must use the same."""
 
 from dataclasses import dataclass
 
@@ -18,11 +18,26 @@ class Hardware:
     key_memory: float
     """The most bytes of gathered K and V to hold at once. More than that is streamed."""
     cards_a_node: int = 8
+    memory_rate: float = 1.7e12
+    """Bytes a second that elementwise kernels read and write."""
+    launch: float = 10e-6
+    """Seconds that the host takes to launch a kernel."""
 
     def node_of(self, rank: int) -> int:
         return rank // self.cards_a_node
 
 
 A100 = Hardware(160e12, node_rate=240e9, pair_rate=240e9, network_rate=22e9, latency=60e-6, key_memory=4e9)
-ASCEND_910B = Hardware(160e12, node_rate=160e9, pair_rate=23e9, network_rate=22e9, latency=100e-6, key_memory=3e9)
-CPU = Hardware(100e9, node_rate=0.3e9, pair_rate=0.3e9, network_rate=0.3e9, latency=2e-3, key_memory=0.5e9)
+ASCEND_910B = Hardware(
+    160e12,
+    node_rate=160e9,
+    pair_rate=23e9,
+    network_rate=22e9,
+    latency=100e-6,
+    key_memory=3e9,
+    memory_rate=1.2e12,
+    launch=20e-6,
+)
+CPU = Hardware(
+    100e9, node_rate=0.3e9, pair_rate=0.3e9, network_rate=0.3e9, latency=2e-3, key_memory=0.5e9, memory_rate=10e9
+)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from xsp.api.backend import Work
 from xsp.check.advice import bubble
 from xsp.check.subject import Findings, Subject
 from xsp.plan.contents import Contents
 from xsp.plan.split import Split
 from xsp.plan.steps import Steps
-from xsp.plan.usage import Memory, Traffic, first_step, rehearse_step
+from xsp.plan.usage import Memory, Traffic, busiest_work, first_step, rehearse_step
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Explanation:
     memory: Memory
     traffic: Traffic
     bubble: float
+    work: Work
 
 
 def explain(subject: Subject, found: Findings) -> Explanation | None:
@@ -32,4 +34,5 @@ def explain(subject: Subject, found: Findings) -> Explanation | None:
         Memory.of(subject, rehearsals),
         Traffic.of(subject, step, rehearsals),
         bubble(subject.grid.pp, subject.micro_batches),
+        busiest_work(subject, step, rehearsals),
     )

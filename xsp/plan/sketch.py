@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from xsp.api.backend import Work
 from xsp.api.ops import numpy_dtype
 from xsp.check.subject import Subject
 from xsp.comm.mesh import Lane
@@ -81,9 +82,10 @@ class Sketch:
         alike = {kind: [block for block in blocks if self.kinds[block] is kind][:2] for kind in self.kinds.values()}
         cut = replace(subject.model, blocks=[block for own in alike.values() for block in own])
         rehearsal = Rehearsal.of(subject.target.shapes(), self._flat, 0).run(cut, subject.config, subject.dtype, [pack])
-        visits, mesh = {visit.place: visit for visit in rehearsal.visits}, rehearsal.mesh
+        visits, hardware = {visit.place: visit for visit in rehearsal.visits}, subject.target.hardware
         resting = visits["the step's start"]
-        idle = resting._replace(entries=[])  # for a block before the first that trains, which has no backward
+        # For a block before the first that trains, which has no backward.
+        idle = resting._replace(entries=[], work=Work())
 
         def passing(visit: Visit) -> int:
             return sum(visit.memory.values()) - resting.memory["weights"] - resting.memory["optimizer"]
@@ -95,13 +97,16 @@ class Sketch:
             forward, backward = visits[f"{block.name} (forward)"], visits.get(f"{block.name} (backward)", idle)
             kind = self.kinds[block]
             entries = visits[f"{kind.name} (forward)"].entries + backward.entries
-            computing = pace.computing(forward, backward, block, mesh)
+            computing = pace.computing(pace.slowest(forward, backward), hardware)
             passings[block] = max(passing(forward), passing(backward) - sum(sums[number + 1 :])) - before
             costs[kind] = Cost(forward.kept - before, passings[kind], computing, *self._seconds(computing, entries))
             before = forward.kept
         update = visits["the update"]
         most = max(passing(visits[place]) for place in (LOADING, "the gradient's norm", "the update")) - sum(sums)
-        return Costs(costs, most, self._travelling(update.entries) / max(sum(sums), 1), passings[cut.blocks[-2]])
+        ending = pace.computing(pace.slowest(visits["the gradient's norm"], update), hardware)
+        return Costs(
+            costs, most, (ending + self._travelling(update.entries)) / max(sum(sums), 1), passings[cut.blocks[-2]]
+        )
 
     def memory(self, costs: Costs | None = None) -> list[int]:
         """Each stage's peak. With no `costs`, that of the optimizer alone."""

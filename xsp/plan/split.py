@@ -42,7 +42,7 @@ class Split:
         shard = subject.packs(0, step)[0].shard(Seat(grid, 0))
         # Later stages may have layers of other shapes.
         firsts = (one for one in rehearsals if not any(map(one.mesh.index, ("dp", "sp", "tp"))))
-        heard = (work for one in firsts for visit in one.visits if not visit.batch for work in visit.work)
+        heard = (work for one in firsts for visit in one.visits if not visit.batch for work in visit.announced)
         plans = {(work.shape, work.mask.window): work.plan for work in heard if isinstance(work, Attended)}
         attention = [
             Attention(_named(plan), shape.heads, shape.kv_heads, window, plan.tiles)

@@ -25,7 +25,7 @@ _CARRIED = {
 
 def explained(subject: Subject, plan: Explanation) -> Iterator[str]:
     parts = {"Steps": _steps, "Warm-up": _warmup, "Data": _data, "Isolate": _isolation, "Split": _split}
-    for title, part in (parts | {"Memory": _memory, "Traffic": _traffic, "Bubble": _bubble}).items():
+    for title, part in (parts | {"Memory": _memory, "Work": _work, "Traffic": _traffic, "Bubble": _bubble}).items():
         yield from _section(title, part(subject, plan))
 
 
@@ -161,6 +161,16 @@ def _memory(subject: Subject, plan: Explanation) -> Iterator[str]:
         for peak in memory.stages
     ]
     yield from _table([("stage", "rank", *memory.stages[0].kinds, "total", "at"), *rows])
+
+
+def _work(subject: Subject, plan: Explanation) -> Iterator[str]:
+    work = plan.work
+    yield (
+        f"In a step the busiest rank does {work.matmul_flops / 1e12:,.3f} TFLOP in matmuls and "
+        f"{work.attention_flops / 1e12:,.3f} in attention. Its other kernels read and write "
+        f"{size_text(work.other_bytes)}. It launches {counted(work.launches, 'kernel')}, and the host waits for the "
+        f"device {counted(work.host_syncs, 'time')}."
+    )
 
 
 def _traffic(subject: Subject, plan: Explanation) -> Iterator[str]:

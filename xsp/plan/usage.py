@@ -1,17 +1,20 @@
-"""A step's memory and traffic, read from rehearsals of its ranks."""
+"""A step's memory, work and traffic, read from rehearsals of its ranks."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from xsp.api.backend import Work
 from xsp.check.roles import representatives
 from xsp.check.subject import Findings, Subject
 from xsp.check.trial import rehearse_ranks, telling_batches
 from xsp.comm.mesh import Lane
 from xsp.comm.record import Entry
 from xsp.layout.grid import WORLD
+from xsp.plan import pace
 from xsp.train.job import settle
 from xsp.train.rehearsal import Rehearsal
+from xsp.train.troubles import LOADING
 
 _MOST_PASSES = 1200
 """Of one block on one rank for one micro-batch. That many take about a quarter of a minute."""
@@ -71,6 +74,19 @@ class Traffic:
                 totals[axis] += total if axis in ("dp", "world") or share == 1 else round(total * share)
         exact = len(rehearsals) == grid.world and all(_batches(one) == batches for one in rehearsals.values())
         return cls(step, exact, totals.total(), {axis: totals[axis] for axis in _AXES})
+
+
+def busiest_work(subject: Subject, step: int, rehearsals: Mapping[int, Rehearsal]) -> Work:
+    """One step's, on the rank whose estimated compute time is the longest."""
+    batches, hardware = len(subject.order.micro_batches(step, 0)), subject.target.hardware
+    return max((_work(own, batches) for own in rehearsals.values()), key=lambda work: pace.computing(work, hardware))
+
+
+def _work(rehearsal: Rehearsal, batches: int) -> Work:
+    """Each micro-batch that was left out counts as the one before the last, by when gradients add up in float32."""
+    done, visits = _batches(rehearsal), [visit for visit in rehearsal.visits if visit.place != LOADING]
+    repeated = sum((visit.work for visit in visits if visit.batch == done - 2), Work())
+    return sum([*(visit.work for visit in visits), *[repeated] * (batches - done)], Work())
 
 
 def first_step(subject: Subject) -> int:

@@ -5,6 +5,8 @@ import zlib
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xsp.api.ops import Tensor, Tensors, numpy_dtype
 from xsp.comm.mesh import MeshShard, require_shard
 from xsp.errors import InputError, ShapeError
@@ -24,6 +26,14 @@ class Attended(NamedTuple):
     shape: HeadShape
     plan: Plan
     backward: bool = False
+
+    def flops(self, rank: int) -> int:
+        """Of one rank of the sp group. Forward has two matmuls, and backward five."""
+        shape, pairs = self.shape, 0
+        for tile in self.plan.tiles[rank]:
+            before, after = self.mask.work_before(np.array([tile.queries.start, tile.queries.stop]))
+            pairs += len(tile.heads) * int(after - before)
+        return 2 * pairs * (3 * shape.dim + 2 * shape.value_dim if self.backward else shape.dim + shape.value_dim)
 
 
 def attention(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from xsp.api.backend import Backend, Usage
+from xsp.api.backend import Backend, Usage, Work
 from xsp.api.idle import IdleTransport
 from xsp.api.registry import Registry
 from xsp.comm.mesh import Lane, Mesh
@@ -15,6 +15,7 @@ from xsp.layout.hardware import CPU, Hardware
 from xsp.layout.launch import Launch
 from xsp.layout.pack import Pack
 from xsp.nn.model import Model
+from xsp.sequence.attention import Attended
 from xsp.train.trainer import Trainer
 from xsp.train.troubles import ACTIVATIONS, LOADING
 
@@ -57,10 +58,10 @@ class Visit(NamedTuple):
     """Bytes at its peak, by kind. Whatever the optimizer did not hold at its start counts as activations."""
     kept: int
     """Bytes of activations as it ends."""
-    flops: int
+    work: Work
     entries: list[Entry]
-    work: list[object]
-    """What layers announced: attention and experts, which `flops` leaves out."""
+    announced: list[object]
+    """What layers announced, such as attention's plans."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ class Rehearsal(Listener):
     visits: list[Visit] = field(default_factory=list)
     _usage: Usage = field(default_factory=Usage)
     _trainer: Trainer | None = None
-    _current: Visit = field(default_factory=lambda: Visit(LOADING, 0, {}, 0, 0, [], []))
+    _current: Visit = field(default_factory=lambda: Visit(LOADING, 0, {}, 0, Work(), [], []))
 
     @classmethod
     def of(cls, backend: Backend, grid: Grid, rank: int) -> "Rehearsal":
@@ -111,15 +112,17 @@ class Rehearsal(Listener):
         self._current.entries.append(entry)
 
     def works(self, work: object) -> None:
-        self._current.work.append(work)
+        self._current.announced.append(work)
+        if isinstance(work, Attended):
+            self._usage.work.attention_flops += work.flops(self.mesh.index("sp"))
 
     def moved(self, place: str) -> None:
         usage, ended, held = self._usage, self._current, self._trainer.optimizer.sizes() if self._trainer else {}
         before = ended.memory or held
         memory = before | {ACTIVATIONS: max(usage.peak - sum(before.values()), 0)}
-        self.visits.append(ended._replace(memory=memory, kept=usage.live - sum(held.values()), flops=usage.flops))
-        self._current = Visit(place, self.mesh.record.batch, held, 0, 0, [], [])
-        usage.peak, usage.flops = usage.live, 0
+        self.visits.append(ended._replace(memory=memory, kept=usage.live - sum(held.values()), work=usage.work))
+        self._current = Visit(place, self.mesh.record.batch, held, 0, Work(), [], [])
+        usage.peak, usage.work = usage.live, Work()
 
 
 def shapes_backend(hardware: Hardware = CPU, like: str = "torch-cpu") -> Backend:
