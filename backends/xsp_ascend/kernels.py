@@ -16,7 +16,7 @@ MINDSPORE_OPERATORS = {
     "rms_norm": "RmsNorm",
     "rotary": "RotaryPositionEmbedding",
     "swiglu": "Swiglu",
-    "choose_experts": "TopkExt",
+    "top_experts": "TopkExt",
     "grouped_matmul": "GmmV2",
     "adamw": "AdamW",
 }

@@ -13,7 +13,6 @@ from mindspore.ops.auto_generate import gen_ops_prim as primitives
 from xsp.api import fused_routing
 from xsp.api.kernels import AdamStep
 from xsp.api.ops import Tensor, Tensors
-from xsp.layout.shard import Ints
 from xsp_ascend.attention import MOST_MINDSPORE_TOKENS
 from xsp_ascend.calls import AttentionCall
 from xsp_ascend.experts import AscendExperts
@@ -63,15 +62,15 @@ class MindSporeKernels(AscendExperts):
     def fused_grouped_matmul(self, a: Tensor, b: Tensor, ends: Tensor, group_type: int) -> Tensor:
         return _primitive("GmmV2")([a], [b], group_list=ends, group_type=group_type, group_list_type=0)[0]
 
-    def choose_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Ints:
-        self.ran("choose_experts", self.operators["choose_experts"])
+    def top_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Tensor:
+        self.ran("top_experts", self.operators["top_experts"])
 
         def best(x: Tensor, count: int) -> Tensors:
             # Where the operator ranks NaN is not documented.
             finite = mint.nan_to_num(self.ops.contiguous(x), fused_routing.LOWEST)
             return tuple(_primitive("TopkExt")(finite, int(count), dim=1))
 
-        return fused_routing.choose(self.ops, best, scores_TE, chosen, groups, chosen_groups)
+        return fused_routing.top_experts(self.ops, best, scores_TE, chosen, groups, chosen_groups)
 
     def adamw(
         self, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep

@@ -3,22 +3,46 @@
 MindSpore's gradients of a slice and of a bias make the calls that `cpu_calls` avoids, so they are written here.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import mint, ops
+from numpy.typing import NDArray
 
-from xsp.api.ops import Tensor, Tensors
+from xsp.api.ops import Tensor, Tensors, numpy_dtype
 from xsp_mindspore.cpu_calls import call, type_number
 from xsp_mindspore.ops import MindSporeOps
 
 _LONGEST_SUM = 1024
 
 
+def host_view(x: Tensor) -> NDArray[Any]:
+    """A CPU tensor's own memory. For a view, `asnumpy` and MindSpore's in-place operators work on a copy."""
+    dtype = numpy_dtype(str(x.dtype).lower())
+    strides = [stride * dtype.itemsize for stride in x.stride()]
+    span = sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)) + dtype.itemsize
+    return np.ndarray(x.shape, dtype, (ctypes.c_char * span).from_address(x.data_ptr()), 0, strides)
+
+
 class CpuOps(MindSporeOps):
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return call("Zeros", tuple(map(int, shape)), type_number(dtype))
+
+    def adopt(self, array: NDArray[Any]) -> Tensor:
+        return ms.Tensor.from_numpy(array) if array.size and array.dtype == np.float32 else self.from_numpy(array)
+
+    def copy_into(self, target: Tensor, source: Tensor) -> None:
+        if target.size:
+            np.copyto(host_view(target), self.to_numpy(source), "unsafe")
+
+    def add_into(self, target: Tensor, source: Tensor) -> None:
+        if target.size:
+            values = host_view(target)
+            values += self.to_numpy(source)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(ms, dtype) else call("Cast", x, type_number(dtype))

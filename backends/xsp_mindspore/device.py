@@ -9,7 +9,7 @@ from pathlib import Path
 import mindspore as ms
 
 from xsp.api.backend import Device
-from xsp.api.ops import Tensor
+from xsp.api.ops import Ops, Tensor
 
 
 class MindSporeDevice(Device):
@@ -37,6 +37,9 @@ class MindSporeDevice(Device):
     def refill(self, x: Tensor, values: Tensor) -> None:
         x.untyped_storage().resize_(x.nbytes)
         x.data.copy_(values)  # `x.copy_` would count as a change, and the graphs that saved `x` would refuse to run.
+
+    def reallocate(self, x: Tensor, ops: Ops) -> None:
+        x.untyped_storage().resize_(x.nbytes)
 
 
 @cache

@@ -28,6 +28,10 @@ class MindSporeOps(Ops):
             return self.zeros(array.shape, array.dtype.name)
         return ms.Tensor.from_numpy(np.array(array, order="C"))
 
+    def copy_into(self, target: Tensor, source: Tensor) -> None:
+        if target.size:
+            target.data.copy_(source)  # `target.copy_` would stop the graphs that saved it.
+
     def to_numpy(self, x: Tensor) -> NDArray[Any]:
         if x.dtype == ms.bfloat16:
             return self.to_numpy(self.cast(x, "float32")).astype(numpy_dtype("bfloat16"))

@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
-from xsp.api.ops import Tensor, Tensors
+from xsp.api.fused import chained
+from xsp.api.ops import Ops, Tensor, Tensors
 from xsp_ascend.calls import AttentionCall
 from xsp_ascend.experts import AscendExperts
-from xsp_torch.kernels import FusedAdamW, SortedChoice
+from xsp_torch.kernels import ADAMW, ROUTING
 
 
-class NpuKernels(AscendExperts, FusedAdamW, SortedChoice):
+class NpuKernels(AscendExperts):
+    def __init__(self, ops: Ops) -> None:
+        super().__init__(ops)
+        self.fused = chained(ADAMW, ROUTING)
+
     operators = MappingProxyType(
         {
             "attention": "npu_fusion_attention",

@@ -33,7 +33,7 @@ def _launched(inputs: Tensors, *outputs: Tensor) -> Tensors:
     return outputs
 
 
-class _Npu(shapes.EvenChoice, NpuKernels, shapes.ShapeKernels):
+class _Npu(NpuKernels):
     def fused_attention(self, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensors:
         count_launch()
         return [torch.empty_like(q), *(q.new_empty((*q.shape[:2], LANES), dtype=torch.float32) for _ in range(2))]

@@ -1,20 +1,23 @@
 """The backend torch-cpu: torch's fused CPU attention, and gloo."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 
 from xsp.api.backend import Backend
+from xsp.api.fused import NO_GAIN, PORTABLE, Fused, Table, chained
+from xsp.api.kernels import Kernels
 from xsp.api.ops import Tensor
 from xsp.api.padding import widened
+from xsp.api.softmax_loss import softmax_loss
 from xsp.layout.launch import Launch
 from xsp.layout.segments import Segments, blocks_of
 from xsp.layout.shard import Ints
 from xsp_torch import cpu_bfloat16
 from xsp_torch.device import TorchDevice
-from xsp_torch.kernels import TorchKernels
+from xsp_torch.kernels import ADAMW, POINTWISE
 from xsp_torch.ops import TorchOps
 from xsp_torch.transport import TorchTransport
 
@@ -32,7 +35,14 @@ def load(launch: Launch) -> Backend:
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     device = TorchDevice(("bfloat16", "float32") if native else ("float32", "bfloat16"))
     join = partial(TorchTransport.join, "gloo")
-    return Backend("torch-cpu", ops, CpuKernels(ops), device, join, {"torch": str(torch.__version__)})
+    return Backend(
+        "torch-cpu",
+        ops,
+        Kernels(ops, chained(_TABLE, POINTWISE, ADAMW)),
+        device,
+        join,
+        {"torch": str(torch.__version__)},
+    )
 
 
 class CpuOps(TorchOps):
@@ -44,10 +54,13 @@ class CpuOps(TorchOps):
             total[rows].add_(x[rows])
         return total
 
-    def accumulate_product(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        for rows in _cached_rows(total):
-            total[rows].add_(a[:, rows].contiguous().T @ b)
-        return total
+    def sum_rows(self, x: Tensor) -> Tensor:
+        first, *others = x
+        return reduce(self.accumulate, others, first.to(torch.float32, copy=True))
+
+    def wide_matmul_into(self, target: Tensor, a: Tensor, b: Tensor, alpha: float, add: bool) -> None:
+        for rows in _cached_rows(target):
+            super().wide_matmul_into(target[rows], a[rows].T.contiguous().T, b, alpha, add)
 
     def scale(self, x: Tensor, factor: Tensor) -> Tensor:
         """A CPU reads a scalar at its own precision, and needs no wide copy of `x`."""
@@ -78,83 +91,75 @@ class _Call(NamedTuple):
     """An earlier call gave the same queries other keys."""
 
 
-class CpuKernels(TorchKernels):
-    def softmax_loss(self, logits_TV: Tensor, targets_T: Ints) -> tuple[Tensor, Tensor]:
-        if logits_TV.numel() <= _CACHED:
-            return super().softmax_loss(logits_TV, targets_T)
-        losses_T = logits_TV.new_empty(len(logits_TV), dtype=torch.float32)
-        for rows in _cached_rows(logits_TV):
-            losses_T[rows], logits_TV[rows] = super().softmax_loss(logits_TV[rows], targets_T[rows])
-        return losses_T, logits_TV
+def _softmax_loss(kernels: Kernels, logits_TV: Tensor, targets_T: Ints) -> tuple[Tensor, Tensor]:
+    """The portable kernel, on as many rows at a time as the cache holds."""
+    losses_T = logits_TV.new_empty(len(logits_TV), dtype=torch.float32)
+    for rows in _cached_rows(logits_TV):
+        losses_T[rows], logits_TV[rows] = softmax_loss(kernels.ops, logits_TV[rows], targets_T[rows])
+    return losses_T, logits_TV
 
-    def attention_forward(
-        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if cpu_bfloat16.suits(q_THD, segments, scale):
-            self.ran("attention", "onednn")
-            return cpu_bfloat16.forward(q_THD, k_SKD, v_SKE, segments, scale)
-        self.ran("attention", "_scaled_dot_product_flash_attention_for_cpu")
-        q, k, v = widened(self.ops, max(q_THD.shape[2], v_SKE.shape[2]), q_THD, k_SKD, v_SKE)
-        k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
-        out_THD, lse_TH = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-        for call in _calls(segments, q.dtype):
-            out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                _rows(q, call.queries),
-                _rows(k, call.keys),
-                _rows(v, call.keys),
-                is_causal=call.causal,
-                attn_mask=call.mask,
-                scale=scale,
-            )
-            out_so_far, lse_so_far = _rows(out_THD, call.queries), _rows(lse_TH, call.queries)
-            if call.continues:
-                out = torch.lerp(out_so_far.float(), out.float(), (lse - lse_so_far).sigmoid().unsqueeze(3))
-                lse = torch.logaddexp(lse_so_far, lse)
-            out_so_far.copy_(out)
-            lse_so_far.copy_(lse)
-        return out_THD[..., : v_SKE.shape[2]], lse_TH
 
-    def attention_backward(
-        self,
-        dout_THE: Tensor,
-        q_THD: Tensor,
-        k_SKD: Tensor,
-        v_SKE: Tensor,
-        out_THE: Tensor,
-        lse_TH: Tensor,
-        segments: Segments,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if cpu_bfloat16.suits(q_THD, segments, scale):
-            self.ran("attention_backward", "onednn")
-            return cpu_bfloat16.backward(dout_THE, q_THD, k_SKD, v_SKE, out_THE, lse_TH, segments, scale)
-        self.ran("attention_backward", "_scaled_dot_product_flash_attention_for_cpu_backward")
-        inputs = q_THD, k_SKD, v_SKE
-        q, k, v, out, dout = widened(self.ops, max(q_THD.shape[2], v_SKE.shape[2]), *inputs, out_THE, dout_THE)
-        k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
-        # Without a band no row has more than two terms, and their sum is rounded once whatever its dtype.
-        many_terms = k.shape[1] != k_SKD.shape[1] or segments.behind is not None or segments.ahead not in (0, None)
-        totals = [torch.zeros_like(x, dtype=torch.float32 if many_terms else x.dtype) for x in (q, k, v)]
-        lse = lse_TH.contiguous()
-        for call in _calls(segments, q.dtype):
-            grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                _rows(dout, call.queries),
-                _rows(q, call.queries),
-                _rows(k, call.keys),
-                _rows(v, call.keys),
-                _rows(out, call.queries),
-                _rows(lse, call.queries),
-                0.0,
-                call.causal,
-                attn_mask=call.mask,
-                scale=scale,
-            )
-            for total, grad, part in zip(totals, grads, (call.queries, call.keys, call.keys), strict=True):
-                _rows(total, part).add_(grad)
-        if k.shape[1] != k_SKD.shape[1]:
-            totals[1:] = [total.unflatten(1, (k_SKD.shape[1], -1)).sum(2) for total in totals[1:]]
-        dq, dk, dv = (total[..., : x.shape[2]].to(x.dtype) for total, x in zip(totals, inputs, strict=True))
-        return dq, dk, dv
+def _attention_forward(
+    kernels: Kernels, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
+) -> tuple[Tensor, Tensor]:
+    q, k, v = widened(kernels.ops, max(q_THD.shape[2], v_SKE.shape[2]), q_THD, k_SKD, v_SKE)
+    k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
+    out_THD, lse_TH = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    for call in _calls(segments, q.dtype):
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            _rows(q, call.queries),
+            _rows(k, call.keys),
+            _rows(v, call.keys),
+            is_causal=call.causal,
+            attn_mask=call.mask,
+            scale=scale,
+        )
+        out_so_far, lse_so_far = _rows(out_THD, call.queries), _rows(lse_TH, call.queries)
+        if call.continues:
+            out = torch.lerp(out_so_far.float(), out.float(), (lse - lse_so_far).sigmoid().unsqueeze(3))
+            lse = torch.logaddexp(lse_so_far, lse)
+        out_so_far.copy_(out)
+        lse_so_far.copy_(lse)
+    return out_THD[..., : v_SKE.shape[2]], lse_TH
+
+
+def _attention_backward(
+    kernels: Kernels,
+    dout_THE: Tensor,
+    q_THD: Tensor,
+    k_SKD: Tensor,
+    v_SKE: Tensor,
+    out_THE: Tensor,
+    lse_TH: Tensor,
+    segments: Segments,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = q_THD, k_SKD, v_SKE
+    q, k, v, out, dout = widened(kernels.ops, max(q_THD.shape[2], v_SKE.shape[2]), *inputs, out_THE, dout_THE)
+    k, v = _for_heads(k, q.shape[1]), _for_heads(v, q.shape[1])
+    # Without a band no row has more than two terms, and their sum is rounded once whatever its dtype.
+    many_terms = k.shape[1] != k_SKD.shape[1] or segments.behind is not None or segments.ahead not in (0, None)
+    totals = [torch.zeros_like(x, dtype=torch.float32 if many_terms else x.dtype) for x in (q, k, v)]
+    lse = lse_TH.contiguous()
+    for call in _calls(segments, q.dtype):
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            _rows(dout, call.queries),
+            _rows(q, call.queries),
+            _rows(k, call.keys),
+            _rows(v, call.keys),
+            _rows(out, call.queries),
+            _rows(lse, call.queries),
+            0.0,
+            call.causal,
+            attn_mask=call.mask,
+            scale=scale,
+        )
+        for total, grad, part in zip(totals, grads, (call.queries, call.keys, call.keys), strict=True):
+            _rows(total, part).add_(grad)
+    if k.shape[1] != k_SKD.shape[1]:
+        totals[1:] = [total.unflatten(1, (k_SKD.shape[1], -1)).sum(2) for total in totals[1:]]
+    dq, dk, dv = (total[..., : x.shape[2]].to(x.dtype) for total, x in zip(totals, inputs, strict=True))
+    return dq, dk, dv
 
 
 def _calls(segments: Segments, dtype: object) -> Iterator[_Call]:
@@ -183,3 +188,23 @@ def _for_heads(x_SKD: Tensor, heads: int) -> Tensor:
 def _rows(x: Tensor, part: range) -> Tensor:
     """A view of some tokens as the kernel wants them: [1, heads, tokens, ...]."""
     return x[part.start : part.stop].transpose(0, 1).unsqueeze(0)
+
+
+def _suits_onednn(kernels: Kernels, first: Tensor, *others: Any) -> str:
+    """Backward's arguments start with the output's gradient. Both directions' end with the segments and the scale."""
+    q_THD = first if len(others) == 4 else others[0]
+    return "" if cpu_bfloat16.suits(q_THD, *others[-2:]) else NO_GAIN
+
+
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+_TABLE: Table = {
+    "attention": [
+        Fused("onednn", lambda _, *given: cpu_bfloat16.forward(*given), _suits_onednn),
+        Fused(_FLASH, _attention_forward),
+    ],
+    "attention_backward": [
+        Fused("onednn", lambda _, *given: cpu_bfloat16.backward(*given), _suits_onednn),
+        Fused(f"{_FLASH}_backward", _attention_backward),
+    ],
+    "softmax_loss": [Fused(PORTABLE, _softmax_loss, lambda _, logits, __: NO_GAIN * (logits.numel() <= _CACHED))],
+}

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from xsp.api.backend import Backend, NoDeviceError
+from xsp.api.fused import chained
+from xsp.api.kernels import Kernels
 from xsp.api.ops import FLOATS, Ops, Tensor, Tensors
 from xsp.api.padding import fused_width, widened
 from xsp.layout.hardware import A100
@@ -17,7 +19,7 @@ from xsp.layout.segments import Segments
 from xsp_torch.device import CardOps, TorchCard, take_card
 from xsp_torch.fla import FlaKernels
 from xsp_torch.grouped import GroupedKernels
-from xsp_torch.kernels import SortedChoice, TorchKernels
+from xsp_torch.kernels import ADAMW, POINTWISE, ROUTING
 from xsp_torch.transport import TorchTransport
 
 _WIDTH_STEP = 8
@@ -36,7 +38,7 @@ def load(launch: Launch) -> Backend:
         "cuda": str(torch.version.cuda),
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
-    kernels = CudaKernels(ops, generation) if modern else TorchKernels(ops)
+    kernels = CudaKernels(ops, generation) if modern else Kernels(ops, chained(POINTWISE, ADAMW))
     device = _CudaDevice(("bfloat16", "float32") if modern else ("float32",), ops.device)
     return Backend("torch-cuda", ops, kernels, device, partial(TorchTransport.join, "nccl"), versions)
 
@@ -51,9 +53,9 @@ class _CudaDevice(TorchCard):
         super().make_deterministic()
 
 
-class CudaKernels(FlaKernels, GroupedKernels, SortedChoice):
+class CudaKernels(FlaKernels, GroupedKernels):
     def __init__(self, ops: Ops, generation: int = 8) -> None:
-        super().__init__(ops)
+        super().__init__(ops, chained(POINTWISE, ADAMW, ROUTING))
         self.generation = generation
         # Layers share their segments, so a pack's bounds go to the device once.
         self._known_lengths: WeakKeyDictionary[Segments, list[Any]] = WeakKeyDictionary()

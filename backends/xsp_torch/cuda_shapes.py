@@ -10,5 +10,5 @@ def load(launch: Launch) -> Backend:
     return shapes.load(launch, _A100)
 
 
-class _A100(shapes.EvenChoice, CudaKernels, shapes.ShapeKernels):
+class _A100(CudaKernels):
     _unusable = "is taken to be absent (it is in xsp's extra 'cuda')"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xsp.api.backend import Device, require_own_card
 from xsp.api.card import Card
-from xsp.api.ops import Tensor
+from xsp.api.ops import Ops, Tensor
 from xsp.layout.launch import Launch
 from xsp_torch.ops import TorchOps
 
@@ -51,6 +51,9 @@ class TorchDevice(Device):
     def refill(self, x: Tensor, values: Tensor) -> None:
         x.untyped_storage().resize_(x.numel() * x.element_size())
         x.data.copy_(values)
+
+    def reallocate(self, x: Tensor, ops: Ops) -> None:
+        x.untyped_storage().resize_(x.numel() * x.element_size())
 
 
 class TorchCard(TorchDevice, Card):

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from xsp.api.chunkwise import DeltaInputs
+from xsp.api.kernels import Kernels
 from xsp.api.ops import Tensor, Tensors
 from xsp.layout.shard import Ints
-from xsp_torch.kernels import TorchKernels
 
 _OPERATOR = "chunk_gated_delta_rule"
 _OLDEST = (0, 5, 2)
 _WIDEST_KEY = 256
 
 
-class FlaKernels(TorchKernels):
+class FlaKernels(Kernels):
     def delta_forward(self, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> tuple[Tensor, Tensor]:
         if not self._fla_takes(inputs):
             return super().delta_forward(inputs, bounds, state_HDE)

@@ -1,72 +1,125 @@
-"""The kernels that torch does better than the portable ones on more than one of its devices."""
+"""Tables of the kernels that torch's own operators do better than the portable ones, on more than one device."""
 
 import torch
 from torch.nn.functional import silu
 
 from xsp.api import fused_routing
+from xsp.api.fused import NO_GAIN, Fused, Table
 from xsp.api.kernels import AdamStep, Kernels
 from xsp.api.ops import Tensor, Tensors
-from xsp.layout.shard import Ints
+from xsp.api.routing import Permutation
 
 
-class FusedAdamW(Kernels):
-    def adamw(
-        self, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if not weight.numel():
-            return weight, mean, square  # A rank may hold none of a bucket, and CANN's operator wants elements.
-        self.ran("adamw", "_fused_adamw_")
-        torch._fused_adamw_(
-            [weight],
-            [grad],
-            [mean],
-            [square],
-            [],
-            [weight.new_full((), step.count)],
-            lr=float(step.rate),
-            beta1=step.betas[0],
-            beta2=step.betas[1],
-            weight_decay=step.weight_decay,
-            eps=step.eps,
-            amsgrad=False,
-            maximize=False,
-        )
-        return weight, mean, square
+def _adamw(kernels: Kernels, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> Tensors:
+    torch._fused_adamw_(
+        [weight],
+        [grad],
+        [mean],
+        [square],
+        [],
+        [weight.new_full((), step.count)],
+        lr=float(step.rate),
+        beta1=step.betas[0],
+        beta2=step.betas[1],
+        weight_decay=step.weight_decay,
+        eps=step.eps,
+        amsgrad=False,
+        maximize=False,
+    )
+    return weight, mean, square
 
 
-class SortedChoice(Kernels):
-    """For a card, where the portable kernel would bring every score to the host."""
+def _adamw_update(
+    kernels: Kernels,
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    step: AdamStep,
+    scale: float,
+    out: Tensor,
+) -> Tensors:
+    grad = grad.float()
+    _adamw(kernels, weight, grad if scale == 1 else grad.mul_(scale), mean, square, step)
+    out.copy_(weight)
+    return weight, mean, square
 
-    def choose_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Ints:
-        self.ran("choose_experts", "sort")
 
-        def best(x: Tensor, count: int) -> Tensors:
-            # Not `topk`, which may break a tie differently on each call.
-            ranking = x.nan_to_num(fused_routing.LOWEST).sort(dim=1, descending=True, stable=True)
-            return [part[:, :count] for part in ranking]
-
-        return fused_routing.choose(self.ops, best, scores_TE.detach(), chosen, groups, chosen_groups)
+def _has_no_elements(kernels: Kernels, x: Tensor, *others: object) -> str:
+    return "" if x.numel() else NO_GAIN
 
 
-class TorchKernels(FusedAdamW):
-    def rotary(self, x_THD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
-        """The portable kernel's arithmetic in place, with half of its passes over memory."""
-        self.ran("rotary", "addcmul")
+def _top_experts(kernels: Kernels, scores_TE: Tensor, chosen: int, groups: int, chosen_groups: int) -> Tensor:
+    def best(x: Tensor, count: int) -> Tensors:
+        # Not `topk`, which may break a tie differently on each call.
+        ranking = x.nan_to_num(fused_routing.LOWEST).sort(dim=1, descending=True, stable=True)
+        return [part[:, :count] for part in ranking]
 
-        def turn(x: Tensor, way: float) -> Tensor:
-            wide = x.float()
-            turned, sin = wide * cos_T1D, sin_T1D.chunk(2, 2)[0]
-            for half, other, sign in zip(turned.chunk(2, 2), wide.chunk(2, 2)[::-1], (-way, way), strict=True):
-                half.addcmul_(other, sin, value=sign)
-            return turned.to(x.dtype)
+    return fused_routing.top_experts(kernels.ops, best, scores_TE.detach(), chosen, groups, chosen_groups)
 
-        return self.ops.custom_vjp(lambda x: ([turn(x, 1.0)], []), lambda _, dy: [turn(dy[0], -1.0)], x_THD)[0]
 
-    def swiglu(self, gate_TC: Tensor, up_TC: Tensor) -> Tensor:
-        self.ran("swiglu", "silu")
+def _sort_by_expert(kernels: Kernels, choices_TK: Tensor, experts: int) -> Permutation:
+    # Ascend sorts integers on its slow scalar cores. `bincount` would wait for the device, to learn its result's size.
+    labels_R, order_R = choices_TK.flatten().float().sort(stable=True)
+    rows_R = torch.empty_like(order_R).scatter_(0, order_R, torch.arange(len(order_R), device=order_R.device))
+    starts = torch.searchsorted(labels_R, torch.arange(experts + 1, dtype=torch.float32, device=order_R.device))
+    return Permutation(choices_TK, order_R, rows_R.view(choices_TK.shape), starts[1:] - starts[:-1])
 
-        def backward(saved: Tensors, grads: Tensors) -> Tensors:
-            (gate, up), (dy,) = saved, grads
-            return [torch.ops.aten.silu_backward(dy * up, gate), silu(gate).mul_(dy)]
 
-        return self.ops.custom_vjp(lambda gate, up: ([silu(gate).mul_(up)], [gate, up]), backward, gate_TC, up_TC)[0]
+def _rotary(kernels: Kernels, x_THD: Tensor, cos_T1D: Tensor, sin_T1D: Tensor) -> Tensor:
+    """The portable kernel's arithmetic in place, with half of its passes over memory."""
+
+    def turn(x: Tensor, way: float) -> Tensor:
+        wide = x.float()
+        turned, sin = wide * cos_T1D, sin_T1D.chunk(2, 2)[0]
+        for half, other, sign in zip(turned.chunk(2, 2), wide.chunk(2, 2)[::-1], (-way, way), strict=True):
+            half.addcmul_(other, sin, value=sign)
+        return turned.to(x.dtype)
+
+    return kernels.ops.custom_vjp(lambda x: ([turn(x, 1.0)], []), lambda _, dy: [turn(dy[0], -1.0)], x_THD)[0]
+
+
+def _swiglu(kernels: Kernels, gate_TC: Tensor, up_TC: Tensor) -> Tensor:
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        (gate, up), (dy,) = saved, grads
+        return [torch.ops.aten.silu_backward(dy * up, gate), silu(gate).mul_(dy)]
+
+    return kernels.ops.custom_vjp(lambda gate, up: ([silu(gate).mul_(up)], [gate, up]), backward, gate_TC, up_TC)[0]
+
+
+def _packed_swiglu_backward(
+    kernels: Kernels, dy_TC: Tensor, gate_up_TC: Tensor, again: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Each half's gradient is written where it belongs."""
+    grad_TC = torch.empty_like(gate_up_TC, memory_format=torch.contiguous_format)
+    (gate, up), (dgate, dup) = (x.tensor_split(2, 1) for x in (gate_up_TC.detach(), grad_TC))
+    torch.ops.aten.silu_backward(torch.mul(dy_TC, up, out=dgate), gate, grad_input=dgate)
+    opened = silu(gate)
+    torch.mul(opened, dy_TC, out=dup)
+    return grad_TC, opened.mul_(up) if again else None
+
+
+def _merge_attention(
+    kernels: Kernels, total_THE: Tensor, total_lse_TH: Tensor, out_THE: Tensor, lse_TH: Tensor
+) -> None:
+    share_TH1 = (lse_TH - total_lse_TH).sigmoid_().unsqueeze(2)
+    total_THE.mul_(1 - share_TH1).addcmul_(out_THE, share_TH1)
+    total_lse_TH.copy_(torch.logaddexp(total_lse_TH, lse_TH))
+
+
+ADAMW: Table = {
+    "adamw": [Fused("_fused_adamw_", _adamw, _has_no_elements)],
+    "adamw_update": [Fused("_fused_adamw_", _adamw_update, _has_no_elements)],
+}
+ROUTING: Table = {
+    "top_experts": [Fused("sort", _top_experts)],
+    "sort_by_expert": [Fused("sort", _sort_by_expert, _has_no_elements)],
+}
+"""For an accelerator, where the portable kernels would bring every score and choice to the host."""
+POINTWISE: Table = {
+    "rotary": [Fused("addcmul", _rotary)],
+    "swiglu": [Fused("silu", _swiglu)],
+    "packed_swiglu": [Fused("silu", lambda kernels, x: kernels.swiglu(*x.tensor_split(2, 1)))],
+    "packed_swiglu_backward": [Fused("silu_backward", _packed_swiglu_backward)],
+    "merge_attention": [Fused("addcmul", _merge_attention)],
+}

@@ -40,11 +40,13 @@ class TorchOps(Ops):
         return isinstance(x, torch.Tensor)
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
-        own = np.array(array, order="C")
-        if own.dtype == numpy_dtype("bfloat16"):
-            host = torch.from_numpy(own.view(np.int16)).view(torch.bfloat16)
+        return self.adopt(np.array(array, order="C"))
+
+    def adopt(self, array: NDArray[Any]) -> Tensor:
+        if array.dtype == numpy_dtype("bfloat16"):
+            host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
-            host = torch.from_numpy(own)
+            host = torch.from_numpy(array)
         return host.to(self.device, non_blocking=True)
 
     def to_numpy(self, x: Tensor) -> NDArray[Any]:
@@ -99,6 +101,51 @@ class TorchOps(Ops):
 
     def accumulate(self, total: Tensor, x: Tensor) -> Tensor:
         return total.add_(x)
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        if self.device.type == "cpu":  # There `vector_norm` adds term by term, and is off by 1e-3 for millions.
+            return sum((part.float().square().sum() for part in x.split(2**19)), self.zeros([], "float32"))
+        return torch.linalg.vector_norm(x, dtype=torch.float32).square()
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        return x.sum(0, dtype=torch.float32)
+
+    def copy_into(self, target: Tensor, source: Tensor) -> None:
+        target.data.copy_(source)
+
+    def add_into(self, target: Tensor, source: Tensor) -> None:
+        self.accumulate(target, source)
+
+    def clear(self, target: Tensor) -> None:
+        target.zero_()
+
+    def matmul_into(
+        self,
+        target: Tensor,
+        a: Tensor,
+        b: Tensor,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        alpha: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        if not a.shape[1]:
+            if not add:
+                target.zero_()
+        elif target.dtype != a.dtype:
+            self.wide_matmul_into(target, a, b, alpha, add)
+        elif add:
+            target.addmm_(a, b, alpha=alpha)
+        else:
+            torch.mm(a, b, out=target)
+            if alpha != 1:
+                target.mul_(alpha)
+
+    def wide_matmul_into(self, target: Tensor, a: Tensor, b: Tensor, alpha: float, add: bool) -> None:
+        """`matmul_into` of 16-bit matrices for a float32 target, which not every device does in one operator."""
+        (target if add else target.zero_()).add_(a @ b, alpha=alpha)
 
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from xsp.api import fused_routing, routing
+from xsp.api import fused_routing
 from xsp.api.backend import Backend, Usage, Work
 from xsp.api.chunkwise import SLAB, DeltaInputs
-from xsp.api.idle import IdleAttention, IdleTransport
+from xsp.api.fused import PORTABLE, Fused, Table, chained
+from xsp.api.idle import IDLE_ATTENTION, IdleTransport
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.api.transport import Pending
@@ -18,17 +20,20 @@ from xsp.errors import XspError
 from xsp.layout.launch import Launch
 from xsp.layout.shard import Ints
 from xsp_torch.device import TorchDevice
-from xsp_torch.kernels import TorchKernels
+from xsp_torch.kernels import ADAMW, POINTWISE
 from xsp_torch.meter import Meter, count_launch, count_work
 from xsp_torch.ops import TorchOps
 
 
-def load(launch: Launch, kernels: Callable[[Ops], Kernels] | None = None) -> Backend:
-    ops = _ShapeOps("meta")
+def load(launch: Launch, kernels_for: Callable[[Ops], Kernels] | None = None, ops: Ops | None = None) -> Backend:
+    """By default with torch-cpu's kernels. Portable kernels that would be slow to count get stand-ins."""
+    ops = ops or MetaOps("meta")
+    kernels = (kernels_for(ops) if kernels_for else Kernels(ops, chained(POINTWISE, ADAMW))).trial()
+    kernels.fused = chained(kernels.fused, IDLE_ATTENTION, _STAND_INS)
     return Backend(
         "torch-shapes",
         ops,
-        (kernels or _Cpu)(ops),
+        kernels,
         _ShapeDevice(("bfloat16", "float32")),
         lambda launch, _: IdleTransport(ops, launch.rank, launch.world),
         {"torch": str(torch.__version__)},
@@ -36,7 +41,7 @@ def load(launch: Launch, kernels: Callable[[Ops], Kernels] | None = None) -> Bac
 
 
 def load_portable(launch: Launch) -> Backend:
-    return load(launch, ShapeKernels)
+    return load(launch, Kernels)
 
 
 class _ShapeDevice(TorchDevice):
@@ -56,16 +61,22 @@ class _ShapeDevice(TorchDevice):
         super().release(x)
         self._meter.count(x)
 
+    def reallocate(self, x: Tensor, ops: Ops) -> None:
+        super().reallocate(x, ops)
+        self._meter.count(x)
+
     def refill(self, x: Tensor, values: Tensor) -> None:
         super().refill(x, values)
         self._meter.count(x)
 
 
-class _ShapeOps(TorchOps):
+class MetaOps(TorchOps):
     holds_values = False
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         return self.zeros(array.shape, array.dtype.name)
+
+    adopt = from_numpy
 
     def report(self, x: Tensor) -> NDArray[Any]:
         count_work(Work(host_syncs=1))
@@ -78,48 +89,47 @@ class _ShapeOps(TorchOps):
         )
 
 
-class ShapeKernels(IdleAttention):
-    """Each at once, where the portable kernel's calls grow with the length or with the number of experts."""
-
-    def delta_forward(self, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> tuple[Tensor, Tensor]:
-        self.ran("delta_rule")
-        v, (tokens, heads, width) = inputs.v_THE, inputs.v_THE.shape
-        states = v.new_empty((-(-tokens // SLAB) + 1, heads, inputs.k_TKD.shape[2], width), dtype=torch.float32)
-        return v.new_empty(v.shape, dtype=v.dtype if state_HDE is None else torch.float32), states
-
-    def delta_backward(
-        self, dout_THE: Tensor, inputs: DeltaInputs, bounds: Ints, states_NHDE: Tensor, dstate_HDE: Tensor | None
-    ) -> DeltaInputs:
-        return DeltaInputs(*(x.new_empty(x.shape) for x in inputs))
-
-    def explain(self, kernel: str, choice: str) -> None:
-        """Noted but not logged, since no job is running."""
-        self.explained.add((kernel, choice))
-
-    def grouped_matmul(self, x_RC: Tensor, weight_EOC: Tensor, counts: Ints) -> Tensor:
-        self.ran("grouped_matmul")
-        fused_routing.check_sizes(self.ops, x_RC, weight_EOC, counts)
-        wanted, shape = self.ops.needs_grad(weight_EOC), x_RC.shape
-        flops = 2 * x_RC.numel() * weight_EOC.shape[1]
-
-        def forward(x: Tensor, weight: Tensor) -> tuple[Tensors, Tensors]:
-            count_launch(matmul_flops=flops)
-            return [x.new_empty((shape[0], weight.shape[1]))], [weight, x][: 1 + wanted]
-
-        def backward(saved: Tensors, grads: Tensors) -> Tensors:
-            for _ in range(1 + wanted):
-                count_launch(matmul_flops=flops)
-            return [grads[0].new_empty(shape), torch.empty_like(saved[0]) if wanted else None]
-
-        return self.ops.custom_vjp(forward, backward, x_RC, weight_EOC)[0]
+def _delta_forward(kernels: Kernels, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> Tensors:
+    v, (tokens, heads, width) = inputs.v_THE, inputs.v_THE.shape
+    states = v.new_empty((-(-tokens // SLAB) + 1, heads, inputs.k_TKD.shape[2], width), dtype=torch.float32)
+    return v.new_empty(v.shape, dtype=v.dtype if state_HDE is None else torch.float32), states
 
 
-class EvenChoice(Kernels):
-    """In place of a card's own choice of experts, which reads values."""
-
-    def choose_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Ints:
-        return routing.even_choices(len(scores_TE), chosen, scores_TE.shape[1])
+def _delta_backward(kernels: Kernels, dout_THE: Tensor, inputs: DeltaInputs, *others: object) -> DeltaInputs:
+    return DeltaInputs(*(x.new_empty(x.shape) for x in inputs))
 
 
-class _Cpu(TorchKernels, ShapeKernels):
-    pass
+def _count_experts(x_RC: Tensor, outputs: int, counts: Ints) -> None:
+    count_work(Work(matmul_flops=2 * x_RC.numel() * outputs, launches=int(np.count_nonzero(counts))))
+
+
+def _grouped_matmul(kernels: Kernels, x_RC: Tensor, weight_EOC: Tensor, counts: Ints) -> Tensor:
+    fused_routing.check_sizes(kernels.ops, x_RC, weight_EOC, counts)
+    wanted, shape = kernels.ops.needs_grad(weight_EOC), x_RC.shape
+
+    def product(x: Tensor, outputs: int) -> Tensor:
+        _count_experts(x, outputs, counts)
+        y = x.new_empty((len(x), outputs))
+        count_launch(y, y)  # The experts' results are concatenated.
+        return y
+
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        if wanted:
+            _count_experts(grads[0], shape[1], counts)
+        return [product(grads[0], shape[1]), torch.empty_like(saved[0]) if wanted else None]
+
+    def forward(x: Tensor, weight: Tensor) -> tuple[Tensors, Tensors]:
+        return [product(x, weight.shape[1])], [weight, x][: 1 + wanted]
+
+    return kernels.ops.custom_vjp(forward, backward, x_RC, weight_EOC)[0]
+
+
+_STAND_INS: Table = {
+    "delta_rule": [Fused(PORTABLE, _delta_forward)],
+    "delta_rule_backward": [Fused(PORTABLE, _delta_backward)],
+    "grouped_matmul": [Fused(PORTABLE, _grouped_matmul)],
+    "grouped_weight_gradient": [
+        Fused(PORTABLE, lambda _, out, dy, x, counts, add: _count_experts(x, dy.shape[1], counts))
+    ],
+}
+"""Each at once, where the portable kernel's calls grow with the length or with the number of experts."""

@@ -22,9 +22,11 @@ class TorchCommunicator(Communicator):
         return _pending(dist.all_reduce(x, group=self.group, async_op=True), x)
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
-        out = x.new_empty((x.shape[0] * self.size, *x.shape[1:]))
+        return self.all_gather_into(x.new_empty((x.shape[0] * self.size, *x.shape[1:])), x)
+
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-        return _pending(gather(out, x, group=self.group, async_op=True), out)
+        return _pending(gather(out.data, x, group=self.group, async_op=True), out)
 
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         out = x.new_empty((x.shape[0] // self.size, *x.shape[1:]))

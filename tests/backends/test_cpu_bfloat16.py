@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support.equal import error
+from xsp.layout.launch import Launch
 from xsp.layout.segments import Segments
 from xsp.testing import reference
 from xsp_torch import cpu, cpu_bfloat16
@@ -36,7 +37,7 @@ def errors(kernels, inputs, segments, scale):
 def assert_as_good_as_torchs(monkeypatch, inputs, segments, scale):
     ours = errors((cpu_bfloat16.forward, cpu_bfloat16.backward), inputs, segments, scale)
     monkeypatch.setattr(cpu_bfloat16, "suits", lambda *_: False)
-    fused = cpu.CpuKernels(cpu.CpuOps("cpu"))
+    fused = cpu.load(Launch()).kernels
     assert (ours <= 2 * errors((fused.attention_forward, fused.attention_backward), inputs, segments, scale)).all()
 
 

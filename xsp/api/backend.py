@@ -110,6 +110,10 @@ class Device(ABC):
     def refill(self, x: Tensor, values: Tensor) -> None:
         """Give a released tensor storage again, with `values` in it, unnoticed by the graphs that saved it."""
 
+    def reallocate(self, x: Tensor, ops: Ops) -> None:
+        """`refill` with any values, for a collective to write into."""
+        self.refill(x, ops.zeros(x.shape, ops.dtype(x)))
+
 
 @dataclass(frozen=True)
 class Backend:

@@ -1,6 +1,7 @@
 """The kernels of a mixture of experts, around the one operator that a device supplies for each."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,11 +22,10 @@ always a transpose, and there are two experts or more, all with rows.
 LOWEST = -3e38
 
 
-def choose(ops: Ops, best: Best, scores_TE: Tensor, chosen: int, groups: int, chosen_groups: int) -> Ints:
-    """Only the result comes to the host."""
+def top_experts(ops: Ops, best: Best, scores_TE: Tensor, chosen: int, groups: int, chosen_groups: int) -> Tensor:
     tokens, experts = scores_TE.shape
     if not tokens:
-        return np.zeros((0, chosen), np.int64)
+        return ops.zeros([0, chosen], "int64")
     if chosen_groups < groups:
         by_group = ops.reshape(scores_TE, [tokens * groups, experts // groups])
         merits = ops.sum(best(by_group, min(2, experts // groups))[0], 1)
@@ -34,7 +34,7 @@ def choose(ops: Ops, best: Best, scores_TE: Tensor, chosen: int, groups: int, ch
         ones = ops.zeros([tokens * chosen_groups, 1], "float32") + 1.0
         kept = ops.index_add(ops.zeros([tokens * groups, 1], "float32"), rows, ones)
         scores_TE = ops.reshape(by_group + (1.0 - kept) * LOWEST, [tokens, experts])
-    return ops.to_numpy(ops.contiguous(best(scores_TE, chosen)[1])).astype(np.int64)
+    return ops.cast(ops.contiguous(best(scores_TE, chosen)[1]), "int64")
 
 
 def check_sizes(ops: Ops, x_RC: Tensor, weight_EOC: Tensor, counts: Ints) -> None:
@@ -56,27 +56,46 @@ def grouped_matmul(
 ) -> Tensor:
     """Of one row or more. `dense` lays a tensor out as `product` needs it, and `index` is the dtype of its ends."""
     check_sizes(ops, x_RC, weight_EOC, counts)
-    wanted, ends, busy = ops.needs_grad(weight_EOC), np.cumsum(counts).astype(index), np.flatnonzero(counts)
-    all_ends = ops.from_numpy(ends)
+    wanted, ends = ops.needs_grad(weight_EOC), ops.from_numpy(np.cumsum(counts).astype(index))
 
     def forward(x: Tensor, weight: Tensor) -> tuple[Tensors, Tensors]:
         # The inputs themselves are saved: a copy of a sharded weight could not be released.
-        return [product(dense(x), ops.permute(dense(weight), [0, 2, 1]), all_ends)], [weight, x][: 1 + wanted]
-
-    def of_weight(dy: Tensor, x: Tensor) -> Tensor:
-        """Idle experts are left out: on some cards a sum over no rows is whatever the memory held."""
-        matrix = dy.shape[1], x.shape[1]
-        if len(busy) == 1:
-            terms = ops.reshape(ops.matmul(dy, x, transpose_a=True), [1, *matrix])
-        else:
-            busy_ends = all_ends if len(busy) == len(counts) else ops.from_numpy(ends[busy])
-            terms = product(ops.permute(dy, [1, 0]), x, busy_ends)
-        if len(busy) == len(counts):
-            return terms
-        return ops.index_add(ops.zeros([len(counts), *matrix], ops.dtype(x)), ops.from_numpy(busy), terms)
+        return [product(dense(x), ops.permute(dense(weight), [0, 2, 1]), ends)], [weight, x][: 1 + wanted]
 
     def backward(saved: Tensors, grads: Tensors) -> Tensors:
         dy = dense(grads[0])
-        return [product(dy, dense(saved[0]), all_ends), of_weight(dy, dense(saved[1])) if wanted else None]
+        dx, dweight = product(dy, dense(saved[0]), ends), None
+        if wanted:
+            dweight = ops.empty(saved[0].shape, ops.dtype(dy))
+            weight_gradient(ops, product, dweight, dy, saved[1], counts, False, dense=dense, index=index)
+        return [dx, dweight]
 
     return ops.custom_vjp(forward, backward, x_RC, weight_EOC)[0]
+
+
+def weight_gradient(
+    ops: Ops,
+    product: Product,
+    out_EOC: Tensor,
+    dy_RO: Tensor,
+    x_RC: Tensor,
+    counts: Ints,
+    add: bool,
+    *,
+    dense: Callable[[Tensor], Tensor],
+    index: str,
+) -> None:
+    """Of one row or more. Idle experts are left out: on some devices a sum over no rows is whatever the memory held."""
+    busy = np.flatnonzero(counts)
+    if len(busy) == 1:
+        terms = ops.reshape(ops.matmul(dy_RO, x_RC, transpose_a=True), [1, *out_EOC.shape[1:]])
+    else:
+        ends = ops.from_numpy(np.cumsum(counts)[busy].astype(index))
+        terms = product(ops.permute(dense(dy_RO), [1, 0]), dense(x_RC), ends)
+    edges = [0, *(np.flatnonzero(np.diff(counts > 0)) + 1).tolist(), len(counts)]
+    for start, stop in pairwise(edges):
+        out, first = ops.narrow(out_EOC, 0, range(start, stop)), int(np.searchsorted(busy, start))
+        if counts[start]:
+            (ops.add_into if add else ops.copy_into)(out, ops.narrow(terms, 0, range(first, first + stop - start)))
+        elif not add:
+            ops.clear(out)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from xsp.api.fused import PORTABLE, Fused, Table
 from xsp.api.kernels import Kernels
-from xsp.api.ops import Ops, Tensor
+from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.api.transport import Communicator, Pending, Transport
-from xsp.layout.segments import Segments
 
 
 def _blank(ops: Ops, shape: Sequence[int], dtype: str) -> Tensor:
@@ -13,27 +13,19 @@ def _blank(ops: Ops, shape: Sequence[int], dtype: str) -> Tensor:
     return ops.zeros(shape, dtype) if ops.holds_values else ops.empty(shape, dtype)
 
 
-class IdleAttention(Kernels):
-    def attention_forward(
-        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        self.ran("attention")
-        ops, rows = self.ops, q_THD.shape[:2]
-        return _blank(ops, [*rows, v_SKE.shape[2]], ops.dtype(q_THD)), _blank(ops, rows, "float32")
+def _attention(kernels: Kernels, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, *others: object) -> Tensors:
+    ops, rows = kernels.ops, q_THD.shape[:2]
+    return _blank(ops, [*rows, v_SKE.shape[2]], ops.dtype(q_THD)), _blank(ops, rows, "float32")
 
-    def attention_backward(
-        self,
-        dout_THE: Tensor,
-        q_THD: Tensor,
-        k_SKD: Tensor,
-        v_SKE: Tensor,
-        out_THE: Tensor,
-        lse_TH: Tensor,
-        segments: Segments,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        dq, dk, dv = (_blank(self.ops, x.shape, self.ops.dtype(x)) for x in (q_THD, k_SKD, v_SKE))
-        return dq, dk, dv
+
+def _attention_backward(kernels: Kernels, dout_THE: Tensor, *forward: Tensor) -> Tensors:
+    return [_blank(kernels.ops, x.shape, kernels.ops.dtype(x)) for x in forward[:3]]
+
+
+IDLE_ATTENTION: Table = {
+    "attention": [Fused(PORTABLE, _attention)],
+    "attention_backward": [Fused(PORTABLE, _attention_backward)],
+}
 
 
 class IdleTransport(Transport):
@@ -74,6 +66,9 @@ class _IdleCommunicator(Communicator):
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         return self._answer("all_gather", x, x.shape[0] * self._size)
+
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
+        return Pending.ready(out)
 
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         return self._answer("reduce_scatter", x, x.shape[0] // self._size)

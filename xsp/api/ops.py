@@ -41,12 +41,16 @@ class Ops(ABC):
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         """A copy on the device, of the same dtype."""
 
+    def adopt(self, array: NDArray[Any]) -> Tensor:
+        """`from_numpy` of a contiguous array that the caller gives up, so that the tensor may share its memory."""
+        return self.from_numpy(array)
+
     @abstractmethod
     def to_numpy(self, x: Tensor) -> NDArray[Any]:
         """The values on the host, to be read only. This waits for the device."""
 
     def report(self, x: Tensor) -> NDArray[Any]:
-        """`to_numpy` for a step's few closing figures, such as its loss. Shapes alone give zeros."""
+        """`to_numpy` for the few values that a step must read, such as its loss. Meta tensors give zeros."""
         return self.to_numpy(x) if self.holds_values else np.zeros(tuple(x.shape), numpy_dtype(self.dtype(x)))
 
     @abstractmethod
@@ -120,7 +124,17 @@ class Ops(ABC):
 
     def accumulate_product(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`accumulate` of the product of two matrices, with `a` transposed: a weight's gradient from more tokens."""
-        return self.accumulate(total, self.matmul(a, b, transpose_a=True))
+        self.matmul_into(total, a, b, transpose_a=True, add=True)
+        return total
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        """Of a flat tensor, as a float32 scalar. Not differentiable."""
+        wide = self.cast(x, "float32")
+        return self.sum(wide * wide, 0)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        """The sum of a matrix's few rows, added and given in float32. Not differentiable."""
+        return self.sum(self.cast(x, "float32"), 0)
 
     def scale(self, x: Tensor, factor: Tensor) -> Tensor:
         """`x` times a float32 scalar that is not rounded first, in the dtype of `x`."""
@@ -156,6 +170,37 @@ class Ops(ABC):
     @abstractmethod
     def max(self, x: Tensor, axis: int, *, keep: bool = False) -> Tensor:
         """Along an axis that is not empty. It may pass over NaN."""
+
+    # Writing in place. None is differentiable. A target may be any view that `narrow`, `split` or `reshape` of a
+    # contiguous tensor gave, and the source is cast to its dtype.
+
+    def copy_into(self, target: Tensor, source: Tensor) -> None:
+        """Both have one shape. A graph that saved the target finds the new values, as ZeRO-3 needs."""
+        target[...] = self.cast(source, self.dtype(target))
+
+    def add_into(self, target: Tensor, source: Tensor) -> None:
+        self.copy_into(target, target + self.cast(source, self.dtype(target)))
+
+    def clear(self, target: Tensor) -> None:
+        """Fill it with zeros."""
+        self.copy_into(target, self.zeros(target.shape, self.dtype(target)))
+
+    def matmul_into(
+        self,
+        target: Tensor,
+        a: Tensor,
+        b: Tensor,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        alpha: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        """Write `alpha` x the `matmul` of two matrices, or `add` it. The target is float32 or of their dtype."""
+        product = self.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+        if alpha != 1:
+            product = self.cast(product, "float32") * alpha
+        (self.add_into if add else self.copy_into)(target, product)
 
     # Autograd.
 

@@ -39,6 +39,13 @@ class Communicator(ABC):
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         """Every member's `x`, all of one shape, in the order of the members."""
 
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
+        """`all_gather` into `out`, of which `x` may be this member's own part. If it gives another tensor, xsp copies.
+
+        A graph that saved `out` must not notice the write.
+        """
+        return self.all_gather(x)
+
     @abstractmethod
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         """This member's equal part of the sum."""

@@ -51,6 +51,13 @@ class Group:
         self._note("all_gather", x, math.prod(x.shape) * (self.size - 1))
         return self._watched(self.communicator.all_gather(self.ops.contiguous(x)))
 
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[None]:
+        """Both are contiguous, and `x` may be this rank's own part of `out`. The group has two ranks or more."""
+        assert self.communicator is not None
+        self._note("all_gather", x, math.prod(x.shape) * (self.size - 1))
+        pending = self._watched(self.communicator.all_gather_into(out, x))
+        return pending.then(lambda gathered: None if gathered is out else self.ops.copy_into(out, gathered))
+
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         if x.shape[0] % self.size:
             raise ShapeError(

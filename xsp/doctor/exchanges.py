@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from xsp.api.backend import Backend
-from xsp.api.idle import IdleAttention, IdleTransport
+from xsp.api.idle import IDLE_ATTENTION, IdleTransport
+from xsp.api.kernels import Kernels
 from xsp.comm.mesh import Mesh, MeshShard
 from xsp.comm.record import Calls
 from xsp.layout.grid import SEQUENCE, Grid
@@ -24,7 +25,7 @@ def attention_calls(model: Model, backend: Backend, grid: Grid, rank: int, dtype
     if grid.sp == 1:
         return []
     transport = IdleTransport(backend.ops, rank, grid.world)
-    mesh, heard = Mesh.connect(replace(backend, kernels=IdleAttention(backend.ops)), grid, transport), Calls()
+    mesh, heard = Mesh.connect(replace(backend, kernels=Kernels(backend.ops, IDLE_ATTENTION)), grid, transport), Calls()
     mesh.record.listeners.append(heard)
     shard = pack.shard(mesh)
     layers = (layer for block in model.stage(grid, grid.index("pp", rank)) for layer in block.members())

@@ -40,7 +40,7 @@ def checks(dtype: str) -> Iterator[Check]:
     if dtype == "float32":
         for name, groups in _GROUPS.items():
             for check in (_best_scores, _ties, _not_finite):
-                yield Check(f"choose_experts, {name}, {check.__name__[1:].replace('_', ' ')}", partial(check, *groups))
+                yield Check(f"top_experts, {name}, {check.__name__[1:].replace('_', ' ')}", partial(check, *groups))
 
 
 def _grouped_matmul(case: _Product, dtype: str, mesh: Mesh) -> None:
@@ -75,8 +75,10 @@ def _released_weight(dtype: str, mesh: Mesh) -> None:
 
 
 def _choose(scores: Array, groups: int, chosen_groups: int, mesh: Mesh, layout: str = "contiguous") -> Array:
-    found = mesh.kernels.choose_experts(place(mesh.ops, scores, "float32", layout), _CHOSEN, groups, chosen_groups)
-    require(isinstance(found, np.ndarray) and found.dtype == np.int64, "the choices are no NumPy array of int64")
+    """The portable `top_experts` calls `choose_experts`, so this checks whichever of the two a backend has."""
+    choices = mesh.kernels.top_experts(place(mesh.ops, scores, "float32", layout), _CHOSEN, groups, chosen_groups)
+    found = mesh.ops.to_numpy(choices)
+    require(found.dtype == np.int64, "the choices are not int64")
     require(found.shape == (len(scores), _CHOSEN), f"the choices have shape {list(found.shape)}")
     require(((found >= 0) & (found < _EXPERTS)).all(), "a choice is not an expert")
     require(np.diff(np.sort(found)).all(), "a token has an expert twice")
