@@ -54,6 +54,15 @@ class Communicator(ABC):
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
         """Send `send[m]` rows to each member m, and get `receive[m]` from it. Any count may be 0."""
 
+    def all_to_all_even(self, x: Tensor, members: int) -> Pending[Tensor]:
+        """`all_to_all` where every member sends each of the `members` the same number of rows."""
+        rows = [x.shape[0] // members] * members
+        return self.all_to_all(x, rows, rows)
+
+    def send_recv(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
+        """`all_to_all` where each member has few peers, as in a pair or a ring. Even a member with none calls it."""
+        return self.all_to_all(x, send, receive)
+
 
 class Store(Protocol):
     """Counters that all ranks share. They answer even while a collective hangs."""

@@ -69,15 +69,16 @@ class Group:
         return self._watched(self.communicator.reduce_scatter(self.ops.contiguous(x)))
 
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
-        if not (len(send) == len(receive) == self.size and sum(send) == x.shape[0]):
-            raise ShapeError(
-                f"all_to_all over {self.name}: {x.shape[0]} rows on {self.size} ranks do not fit the counts "
-                f"{list(send)} to send and {list(receive)} to receive."
-            )
-        if self.communicator is None:
-            return Pending.ready(x)
-        self._note("all_to_all", x, math.prod(x.shape[1:]) * (x.shape[0] - send[self.index]), send, receive)
-        return self._watched(self.communicator.all_to_all(self.ops.contiguous(x), send, receive))
+        return self._exchange("all_to_all", x, send, receive)
+
+    def send_recv(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
+        """`all_to_all` where each member has few peers. All members call it, so one's own counts cannot choose it."""
+        return self._exchange("send_recv", x, send, receive)
+
+    def all_to_all_even(self, x: Tensor) -> Pending[Tensor]:
+        """The m-th equal part of `x` goes to member m. All members' `x` have one shape."""
+        rows = [x.shape[0] // self.size] * self.size
+        return self._exchange("all_to_all_even", x, rows, rows)
 
     def gather_numbers(self, values: Sequence[float]) -> NDArray[np.float64]:
         """Every member's values, as [members, values]. This waits for the device.
@@ -98,6 +99,18 @@ class Group:
         own = np.frombuffer(data.ljust(lengths.max() // 4 * 4 + 4), np.int32)
         rows = self.ops.report(self.all_gather(self.ops.from_numpy(own[None])).wait())
         return [row.tobytes()[:length].decode() for row, length in zip(rows, lengths, strict=True)]
+
+    def _exchange(self, call: str, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
+        if not (len(send) == len(receive) == self.size and sum(send) == x.shape[0]):
+            raise ShapeError(
+                f"{call} over {self.name}: {x.shape[0]} rows on {self.size} ranks do not fit the counts "
+                f"{list(send)} to send and {list(receive)} to receive."
+            )
+        if self.communicator is None:
+            return Pending.ready(x)
+        self._note(call, x, math.prod(x.shape[1:]) * (x.shape[0] - send[self.index]), send, receive)
+        counts = (self.size,) if call == "all_to_all_even" else (send, receive)
+        return self._watched(getattr(self.communicator, call)(self.ops.contiguous(x), *counts))
 
     def _watched(self, pending: Pending[Tensor]) -> Pending[Tensor]:
         entry = self.record.last

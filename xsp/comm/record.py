@@ -4,6 +4,9 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
+UNEVEN = ("all_to_all", "send_recv")
+"""The collectives that take counts, so that their members' buffers may differ in rows."""
+
 
 class Entry(NamedTuple):
     """One collective, as this rank starts it."""
@@ -17,7 +20,7 @@ class Entry(NamedTuple):
     dtype: str
     send: tuple[int, ...]
     receive: tuple[int, ...]
-    """An all-to-all's rows to and from each member."""
+    """The rows to and from each member, in an all-to-all of any kind. Empty in other collectives."""
     sent: int
     """Bytes."""
     place: str
@@ -25,7 +28,7 @@ class Entry(NamedTuple):
     @property
     def outline(self) -> tuple[object, ...]:
         """What all members' calls have in common. Neighbouring stages meet in the middle of different work."""
-        shape = self.shape[1:] if self.collective == "all_to_all" else self.shape
+        shape = self.shape[1:] if self.collective in UNEVEN else self.shape
         return self.collective, self.dtype, shape, self.lane == "pipeline" or self.place
 
     def __str__(self) -> str:

@@ -47,8 +47,9 @@ def standard_calls(mesh: Mesh) -> Iterator[tuple[str, Call]]:
 def buffer_bytes(call: Call, members: int) -> int:
     """What the call takes and gives, together."""
     rows = call.shape[0] if call.shape else 1
-    results = {"all_gather": rows * members, "reduce_scatter": rows // members, "all_to_all": sum(call.receive)}
-    return (rows + results.get(call.collective, rows)) * math.prod(call.shape[1:]) * numpy_dtype(call.dtype).itemsize
+    results = {"all_gather": rows * members, "reduce_scatter": rows // members}
+    result = sum(call.receive) if call.send else results.get(call.collective, rows)
+    return (rows + result) * math.prod(call.shape[1:]) * numpy_dtype(call.dtype).itemsize
 
 
 def team_name(team: Team, grid: Grid) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xsp.api.ops import Tensor, numpy_dtype
 from xsp.api.transport import Pending
 from xsp.comm.group import Group
+from xsp.comm.record import UNEVEN
 from xsp.train.rehearsal import Call
 
 _PERIOD = 4093
@@ -62,7 +63,7 @@ class Replay:
 
     def _run(self) -> Tensor:
         call = self._call
-        counts = (call.send, call.receive) if call.collective == "all_to_all" else ()
+        counts = (call.send, call.receive) if call.collective in UNEVEN else ()
         pending: Pending[Tensor] = getattr(self._group, call.collective)(self._input, *counts)
         self._made()
         return pending.wait()
@@ -70,14 +71,14 @@ class Replay:
     def _filled(self) -> NDArray[Any]:
         call, group = self._call, self._group
         own, dtype = group.ranks[group.index], numpy_dtype(call.dtype)
-        if call.collective != "all_to_all":
+        if not call.send:
             return np.resize(_period(own).astype(dtype), math.prod(call.shape))
         parts = zip(group.ranks, call.send, strict=True)
         return np.concatenate([np.resize(_period(own, to).astype(dtype), rows * self._row) for to, rows in parts])
 
     def _expected(self) -> Iterator[_Part]:
         call, group, size = self._call, self._group, math.prod(self._call.shape)
-        if call.collective == "all_to_all":
+        if call.send:
             for rank, rows in zip(group.ranks, call.receive, strict=True):
                 yield _Part(f"from rank {rank}", rows * self._row, _period(rank, group.ranks[group.index]))
         elif call.collective == "all_gather":
