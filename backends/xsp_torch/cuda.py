@@ -17,7 +17,7 @@ from xsp.layout.hardware import A100
 from xsp.layout.launch import Launch
 from xsp.layout.segments import Segments
 from xsp_torch.device import CardOps, TorchCard, take_card
-from xsp_torch.fla import FlaKernels
+from xsp_torch.fla import fla_table
 from xsp_torch.grouped import GroupedKernels
 from xsp_torch.kernels import ADAMW, POINTWISE, ROUTING
 from xsp_torch.transport import TorchTransport
@@ -53,9 +53,9 @@ class _CudaDevice(TorchCard):
         super().make_deterministic()
 
 
-class CudaKernels(FlaKernels, GroupedKernels):
+class CudaKernels(GroupedKernels):
     def __init__(self, ops: Ops, generation: int = 8) -> None:
-        super().__init__(ops, chained(POINTWISE, ADAMW, ROUTING))
+        super().__init__(ops, chained(fla_table(), POINTWISE, ADAMW, ROUTING))
         self.generation = generation
         # Layers share their segments, so a pack's bounds go to the device once.
         self._known_lengths: WeakKeyDictionary[Segments, list[Any]] = WeakKeyDictionary()

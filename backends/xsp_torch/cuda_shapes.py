@@ -7,8 +7,4 @@ from xsp_torch.cuda import CudaKernels
 
 
 def load(launch: Launch) -> Backend:
-    return shapes.load(launch, _A100)
-
-
-class _A100(CudaKernels):
-    _unusable = "is taken to be absent (it is in xsp's extra 'cuda')"
+    return shapes.load(launch, CudaKernels)

@@ -1,93 +1,164 @@
-"""The gated delta rule on flash-linear-attention's Triton kernels, where that package is installed.
+"""The gated delta rule and the causal convolution on flash-linear-attention's Triton kernels, for CUDA and Ascend.
 
-Only its public function is called. So backward runs forward again, and nothing is kept but the first and last state.
+Only exported functions are called. So the delta rule's backward runs forward again, and nothing is kept but the first
+and last state. A dry run assumes that the package is installed, and never imports it.
 """
 
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 
 from xsp.api.chunkwise import DeltaInputs
+from xsp.api.fused import Fused, Table
 from xsp.api.kernels import Kernels
-from xsp.api.ops import Tensor, Tensors
+from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.layout.shard import Ints
+from xsp_torch import fla_meta
 
-_OPERATOR = "chunk_gated_delta_rule"
+_DELTA, _CONV = "chunk_gated_delta_rule", "causal_conv1d"
 _OLDEST = (0, 5, 2)
 _WIDEST_KEY = 256
+_CUDA_EXTRA = "xsp's extra 'cuda'"
 
 
-class FlaKernels(Kernels):
-    def delta_forward(self, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> tuple[Tensor, Tensor]:
-        if not self._fla_takes(inputs):
-            return super().delta_forward(inputs, bounds, state_HDE)
-        self.ran("delta_rule", _OPERATOR)
-        out_THE, *last = self._scan(inputs, bounds, state_HDE)
-        if state_HDE is None:
-            # It would give a state for every document, and none is needed.
-            heads, width = out_THE.shape[1:]
-            return out_THE, self.ops.zeros([0, heads, inputs.k_TKD.shape[2], width], "float32")
-        return out_THE.float(), torch.stack([state_HDE, *last])
+def fla_table(source: str = _CUDA_EXTRA) -> Table:
+    """The delta rule. Messages say that the package is in `source`."""
+    installed = _installation("delta_rule", source, _delta_problem)
 
-    def delta_backward(
-        self, dout_THE: Tensor, inputs: DeltaInputs, bounds: Ints, states_NHDE: Tensor, dstate_HDE: Tensor | None
-    ) -> DeltaInputs:
-        if not self._fla_takes(inputs):
-            return super().delta_backward(dout_THE, inputs, bounds, states_NHDE, dstate_HDE)
-        self.ran("delta_rule_backward", _OPERATOR)
-        first = states_NHDE[0] if len(states_NHDE) else None
-        grads = [dout_THE] if dstate_HDE is None else [dout_THE, dstate_HDE]
-        _, pullback = self.ops.vjp(lambda *xs: self._scan(DeltaInputs(*xs), bounds, first)[: len(grads)], inputs)
-        return DeltaInputs(*pullback(grads))
-
-    def _scan(self, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> Tensors:
-        """The output, and the last state if a first is given."""
-        q, k, v, decay, beta = (x.unsqueeze(0) for x in inputs)
-        several = len(bounds) > 2
-        out, last = getattr(import_module("fla.ops.gated_delta_rule"), _OPERATOR)(
-            q,
-            k,
-            v,
-            g=decay,
-            beta=beta,
-            initial_state=None if state_HDE is None else state_HDE.unsqueeze(0),
-            output_final_state=state_HDE is not None,
-            use_qk_l2norm_in_kernel=True,
-            cu_seqlens=self.ops.from_numpy(bounds) if several else None,
-            # Without this copy it would read the bounds back, and wait for the card.
-            cu_seqlens_cpu=torch.tensor(bounds) if several else None,
-        )
-        return [out.squeeze(0)] if last is None else [out.squeeze(0), last.squeeze(0)]
-
-    def _fla_takes(self, inputs: DeltaInputs) -> bool:
+    def reason(kernels: Kernels, inputs: DeltaInputs, *others: object) -> str:
         if inputs.k_TKD.dtype == torch.float32:
-            why = "would round float32 to TF32"
-        elif inputs.k_TKD.shape[2] > _WIDEST_KEY:
-            why = f"takes keys of width {_WIDEST_KEY} at most"
-        elif not (why := self._unusable):
-            return True
-        self.decline("delta_rule", f"flash-linear-attention {why}")
-        return False
+            return "flash-linear-attention would round float32 to TF32"
+        if inputs.k_TKD.shape[2] > _WIDEST_KEY:
+            return f"flash-linear-attention takes keys of width {_WIDEST_KEY} at most"
+        return installed(kernels, inputs.k_TKD)
 
-    @cached_property
-    def _unusable(self) -> str:
-        """Why this installation cannot run it, if so. Most models have no delta rule, so that must not stop a run."""
+    return {
+        "delta_rule": [Fused(_DELTA, _delta_forward, reason)],
+        "delta_rule_backward": [Fused(_DELTA, _delta_backward, lambda kernels, _, *rest: reason(kernels, *rest))],
+    }
+
+
+def fla_conv_table(source: str = _CUDA_EXTRA) -> Table:
+    """The convolution with SiLU. Messages say that the package is in `source`."""
+    installed = _installation("conv_silu", source, lambda: _convolution() and "")
+    return {
+        "conv_silu": [Fused(_CONV, _conv_forward, installed)],
+        "conv_silu_backward": [Fused(_CONV, _conv_backward, installed)],
+    }
+
+
+def _delta_forward(kernels: Kernels, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> Tensors:
+    out_THE, *last = _scan(kernels.ops, inputs, bounds, state_HDE)
+    if state_HDE is None:
+        # It would give a state for every document, and none is needed.
+        heads, width = out_THE.shape[1:]
+        return out_THE, kernels.ops.zeros([0, heads, inputs.k_TKD.shape[2], width], "float32")
+    return out_THE.float(), torch.stack([state_HDE, *last])
+
+
+def _delta_backward(
+    kernels: Kernels,
+    dout_THE: Tensor,
+    inputs: DeltaInputs,
+    bounds: Ints,
+    states_NHDE: Tensor,
+    dstate_HDE: Tensor | None,
+) -> DeltaInputs:
+    ops, first = kernels.ops, states_NHDE[0] if len(states_NHDE) else None
+    grads = [dout_THE] if dstate_HDE is None else [dout_THE, dstate_HDE]
+    _, pullback = ops.vjp(lambda *xs: _scan(ops, DeltaInputs(*xs), bounds, first)[: len(grads)], inputs)
+    return DeltaInputs(*pullback(grads))
+
+
+def _scan(ops: Ops, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> Tensors:
+    """The output, and the last state if a first is given."""
+    q, k, v, decay, beta = (x.unsqueeze(0) for x in inputs)
+    out, last = getattr(fla_meta if q.is_meta else import_module("fla.ops.gated_delta_rule"), _DELTA)(
+        q,
+        k,
+        v,
+        g=decay,
+        beta=beta,
+        initial_state=None if state_HDE is None else state_HDE.unsqueeze(0),
+        output_final_state=state_HDE is not None,
+        use_qk_l2norm_in_kernel=True,
+        **_documents(ops, bounds),
+    )
+    return [out.squeeze(0)] if last is None else [out.squeeze(0), last.squeeze(0)]
+
+
+def _conv_forward(kernels: Kernels, x_TC: Tensor, taps_CW: Tensor, bounds: Ints) -> Tensor:
+    module = fla_meta if x_TC.is_meta else _convolution()
+    return module.causal_conv1d_fwd(**_conv_arguments(kernels.ops, x_TC, taps_CW, bounds))[0].squeeze(0)
+
+
+def _conv_backward(
+    kernels: Kernels, dy_TC: Tensor, x_TC: Tensor, taps_CW: Tensor, bounds: Ints, learns: bool
+) -> tuple[Tensor, Tensor | None]:
+    dx, dtaps, *_ = (fla_meta if x_TC.is_meta else _convolution()).causal_conv1d_bwd(
+        dy=dy_TC.contiguous().unsqueeze(0), dht=None, **_conv_arguments(kernels.ops, x_TC, taps_CW, bounds)
+    )
+    return dx.squeeze(0), dtaps if learns else None
+
+
+def _conv_arguments(ops: Ops, x_TC: Tensor, taps_CW: Tensor, bounds: Ints) -> dict[str, Any]:
+    # The Ascend kernels need dense rows, and the taps' gradient comes in the taps' dtype.
+    x, weight = x_TC.detach().contiguous().unsqueeze(0), taps_CW.detach().float().contiguous()
+    return {"x": x, "weight": weight, "bias": None, "residual": None, "activation": "silu", **_documents(ops, bounds)}
+
+
+def _documents(ops: Ops, bounds: Ints) -> dict[str, Tensor | None]:
+    # Without the host's copy it would read the bounds back, and wait for the device.
+    both = _cu_seqlens(ops, tuple(bounds.tolist())) if len(bounds) > 2 else (None, None)
+    return dict(zip(("cu_seqlens", "cu_seqlens_cpu"), both, strict=True))
+
+
+@lru_cache(maxsize=4)
+def _cu_seqlens(ops: Ops, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The same tensors for every layer: the package uploads a table of chunks, blocking, for each new one."""
+    return ops.from_numpy(np.array(bounds, np.int64)), torch.tensor(bounds)
+
+
+def _convolution() -> Any:
+    moved = "fla.modules.causal_conv1d"  # Its place in 0.6.2.
+    return import_module(moved if find_spec(moved) else "fla.modules.convolution")
+
+
+def _installation(kernel: str, source: str, further_problem: Callable[[], str]) -> Callable[..., str]:
+    """Why this installation cannot run it, if so. Most models have no delta rule, so that must not stop a run."""
+
+    @cache
+    def problem() -> str:
         if not find_spec("fla"):
-            return "is not installed (it is in xsp's extra 'cuda')"
+            return f"is not installed (it is in {source})"
         try:
             if _release(import_module("fla")) < _OLDEST:
                 return f"is older than {'.'.join(map(str, _OLDEST))}"
-            import_module("fla.ops.gated_delta_rule")
-            hopper, triton = import_module("fla.utils").IS_NVIDIA_HOPPER, _release(import_module("triton"))
+            return further_problem()
         except Exception as error:  # Triton raises what it likes where it finds no compiler or no driver.
             return f"cannot be imported ({type(error).__name__}: {error})"
-        if hopper and (3, 4) <= triton < (3, 7, 1) and not find_spec("tilelang"):
-            return "needs Triton 3.7.1 or tilelang for its backward on a Hopper GPU"
+
+    def reason(kernels: Kernels, x: Tensor, *others: object) -> str:
+        if not x.is_meta:
+            return problem() and f"flash-linear-attention {problem()}"
+        kernels.explain(kernel, f"the dry run assumes that flash-linear-attention is installed (it is in {source})")
         return ""
+
+    return reason
+
+
+def _delta_problem() -> str:
+    import_module("fla.ops.gated_delta_rule")
+    hopper, triton = import_module("fla.utils").IS_NVIDIA_HOPPER, _release(import_module("triton"))
+    if hopper and (3, 4) <= triton < (3, 7, 1) and not find_spec("tilelang"):
+        return "needs Triton 3.7.1 or tilelang for its backward on a Hopper GPU"
+    return ""
 
 
 def _release(module: Any) -> tuple[int, ...]:
