@@ -9,7 +9,7 @@ import numpy as np
 import xsp
 from xsp.api.ops import numpy_dtype
 from xsp.layout.shard import early_and_late_split, even_split
-from xsp.sequence.convolution import causal_convolution
+from xsp.sequence.convolution import causal_conv_silu
 from xsp.sequence.delta import gated_delta_rule
 from xsp.testing import reference
 
@@ -67,7 +67,7 @@ class Convolution(NamedTuple):
         return [generator.standard_normal(s).astype(numpy_dtype(self.dtype)) for s in (rows, (5, self.width), rows)]
 
     def expected(self):
-        """From torch's convolution in float64, one document at a time, as transformers calls it."""
+        """From torch's convolution and SiLU in float64, one document at a time, as transformers calls it."""
         import torch
 
         x, taps, dout = (torch.tensor(x.astype(np.float64), requires_grad=True) for x in self.inputs())
@@ -75,13 +75,14 @@ class Convolution(NamedTuple):
             torch.conv1d(part.T, taps[:, None], padding=self.width - 1, groups=len(taps)).T[: len(part)]
             for part in x.split(self.lengths)
         ]
-        found = torch.cat(outs).detach(), *torch.autograd.grad(torch.cat(outs), (x, taps), dout)
+        out = torch.nn.functional.silu(torch.cat(outs))
+        found = out.detach(), *torch.autograd.grad(out, (x, taps), dout)
         return {name: x.numpy() for name, x in zip(self.names, found, strict=True)}
 
     def run(self, shard):
         ops, (x, taps, dout) = shard.mesh.ops, self.inputs()
         x, taps, dout = map(ops.from_numpy, (x[shard.indices], taps, dout[shard.indices]))
-        (out,), pullback = ops.vjp(lambda *xs: [causal_convolution(*xs, shard, "conv")], [x, taps])
+        (out,), pullback = ops.vjp(lambda *xs: [causal_conv_silu(*xs, shard, "conv")], [x, taps])
         return [out, *pullback([dout])]
 
 

@@ -13,7 +13,7 @@ from xsp.comm.record import Calls
 from xsp.errors import InputError, ShapeError
 from xsp.layout.grid import Grid
 from xsp.layout.launch import Launch
-from xsp.sequence.convolution import causal_convolution
+from xsp.sequence.convolution import causal_conv_silu
 from xsp.sequence.delta import gated_delta_rule
 from xsp.sequence.halo import Halo
 from xsp.sequence.relay import Relay
@@ -25,10 +25,16 @@ def both(*packs):
 
 STRONG_DECAY, REPEATED_KEYS = Delta((70, 60), rate=60.0), Delta((130,), rate=1e-4, alike=True)
 CASES = {
-    1: [*both((70, 60), (1,)), Delta((3, 1, 2) * 15, heads=(2, 2)), STRONG_DECAY, REPEATED_KEYS],
+    1: [
+        *both((70, 60), (1,)),
+        Convolution((255, 2, 1, 600, 3)),
+        Delta((3, 1, 2) * 15, heads=(2, 2)),
+        STRONG_DECAY,
+        REPEATED_KEYS,
+    ],
     2: [*both((9, 14, 9), (16, 16), (15, 17), (70, 60)), Delta((1100,), heads=(2, 2)), Convolution((600, 1, 2, 30))],
     3: [*both((9, 14, 9), (2,)), STRONG_DECAY, Convolution((9, 4), width=1)],
-    4: [*both((7,), (2, 1)), Convolution((9, 4), width=7)],
+    4: [*both((7,), (2, 1)), Convolution((9, 4), width=7), Convolution((1, 19, 2, 5), width=3)],
 }
 """By sp. The shortest packs leave ranks with less than a halo, or with no token."""
 
@@ -42,6 +48,14 @@ def test_results_and_all_gradients_equal_the_unsplit_definition(ranks, sp):
         for name in case.names
     }
     assert {key: size for key, size in errors.items() if not size <= 1e-4} == {}
+
+
+def test_the_convolution_is_right_wherever_short_documents_and_ranges_end(ranks):
+    draw = np.random.default_rng(0).integers
+    cases = [Convolution(tuple(draw(1, 16, draw(1, 4)).tolist()), width=int(draw(2, 6))) for _ in range(12)]
+    jobs = list(product(cases, SPLITS))
+    for (case, _), found in zip(jobs, joined(ranks(run_all, jobs, sp=3)), strict=True):
+        assert_close(found, expected(case))
 
 
 def by_transformers(case):
@@ -81,15 +95,15 @@ def test_bfloat16_has_at_most_twice_the_error_of_the_unsplit_reference(pool):
 
 
 def run_without_what_passes(mesh, jobs):
-    relay, around = Relay.__call__, Halo.around
+    relay, exchange = Relay.__call__, Halo.exchange
 
     def no_states(*given):
         return {piece: state * 0.0 for piece, state in relay(*given).items()}
 
-    def no_halo(halo, x):
-        return mesh.ops.pad(x, 0, around(halo, x).shape[0])
+    def no_halo(*given):
+        return exchange(*given).then(lambda rows: rows * 0.0)
 
-    with mock.patch.object(Relay, "__call__", no_states), mock.patch.object(Halo, "around", no_halo):
+    with mock.patch.object(Relay, "__call__", no_states), mock.patch.object(Halo, "exchange", no_halo):
         return run_all(mesh, jobs)
 
 
@@ -116,7 +130,7 @@ def sent(lengths, split, rank=1):
     shapes = (3, 16), (3, 16), (6, 8), (6,), (6,), (40,)
     inputs = [*(ops.zeros([len(shard), *shape], "bfloat16") for shape in shapes), ops.zeros([40, 4], "bfloat16")]
     outs, pullback = ops.vjp(
-        lambda *xs: [gated_delta_rule(*xs[:5], shard, "delta"), causal_convolution(*xs[5:], shard, "conv")], inputs
+        lambda *xs: [gated_delta_rule(*xs[:5], shard, "delta"), causal_conv_silu(*xs[5:], shard, "conv")], inputs
     )
     pullback(outs)
     return mesh.bytes_sent, [call.collective for call in calls]
@@ -124,8 +138,9 @@ def sent(lengths, split, rank=1):
 
 @pytest.mark.parametrize(("split", "ranges"), [(SPLITS[0], 1), (SPLITS[1], 2)])
 def test_traffic_is_a_transition_a_state_and_a_halo_for_each_range_at_any_length(split, ranges):
+    # Forward sends a halo of the input, and backward one of the input and one of the output's gradient.
     states, halo = 3 * 6 * 16 * (16 + 8) * 4, 3 * 40 * 2
-    assert {sent([tokens], split)[0] for tokens in (1024, 8192, 2**18)} == {2 * ranges * (states + halo)}
+    assert {sent([tokens], split)[0] for tokens in (1024, 8192, 2**18)} == {ranges * (2 * states + 3 * halo)}
 
 
 def test_nothing_travels_if_no_document_crosses_an_edge():
@@ -136,7 +151,7 @@ def test_a_rank_with_no_token_makes_the_same_calls():
     assert sent([2], SPLITS[0], rank=3)[1] == sent([2], SPLITS[0], rank=0)[1] != []
 
 
-def test_frozen_taps_get_no_gradient_and_the_input_is_not_kept(mesh):
+def test_frozen_taps_get_no_gradient_and_only_the_inputs_are_kept(mesh):
     case, ops, kept = Convolution((5, 4)), mesh.ops, []
     x, taps, dout = map(ops.from_numpy, case.inputs())
     shard, node = shard_of(mesh, case.lengths), ops.custom_vjp
@@ -145,9 +160,9 @@ def test_frozen_taps_get_no_gradient_and_the_input_is_not_kept(mesh):
         return node(forward, lambda saved, grads: kept.extend(saved) or backward(saved, grads), *inputs)
 
     with mock.patch.object(ops, "custom_vjp", watched):
-        _, pullback = ops.vjp(lambda x: [causal_convolution(x, taps, shard, "conv")], [x])
+        _, pullback = ops.vjp(lambda x: [causal_conv_silu(x, taps, shard, "conv")], [x])
         assert error(ops.to_numpy(pullback([dout])[0]), expected(case)["dx"]) <= 1e-4
-    assert [tuple(tensor.shape) for tensor in kept] == [(5, 4)]
+    assert [tuple(tensor.shape) for tensor in kept] == [(9, 5), (5, 4)]
 
 
 def test_inputs_that_do_not_fit_are_refused_by_name():
@@ -161,4 +176,4 @@ def test_inputs_that_do_not_fit_are_refused_by_name():
     with pytest.raises(InputError, match="k is bfloat16"):
         gated_delta_rule(q, ops.cast(k, "bfloat16"), v, decay, beta, shard, "delta")
     with pytest.raises(ShapeError, match="conv: taps: axis 'channels' is 5, expected 4"):
-        causal_convolution(decay, ops.from_numpy(np.zeros((5, 4), np.float32)), shard, "conv")
+        causal_conv_silu(decay, ops.from_numpy(np.zeros((5, 4), np.float32)), shard, "conv")

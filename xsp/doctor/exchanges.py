@@ -61,5 +61,5 @@ def _pass_states(layer: GatedDeltaNet, shard: MeshShard, dtype: str) -> None:
     x_TC = mesh.ops.zeros([len(shard), 2 * mesh.share(layer.keys) * dim + heads * width], dtype)
     effects = dict.fromkeys(pieces, (mesh.ops.zeros([heads, dim, width], "float32"), None))
     for backward in (False, True):
-        Halo(shard, spec.taps - 1, 1 if backward else -1).around(x_TC)
+        Halo(shard, spec.taps - 1, 1 if backward else -1).exchange(*[x_TC] * (1 + backward)).wait()
         Relay(mesh.group(SEQUENCE), pieces, backward=backward)(effects, heads, dim, width)

@@ -10,7 +10,7 @@ from xsp.nn.linear import ColumnLinear, RowLinear, project
 from xsp.nn.model import Memo
 from xsp.nn.norm import RMSNorm
 from xsp.nn.parameter import Layer, Parameter, Weights
-from xsp.sequence.convolution import causal_convolution
+from xsp.sequence.convolution import causal_conv_silu
 from xsp.sequence.delta import gated_delta_rule
 
 _LOG_RATES = Initial(1.8, 0.9)
@@ -59,23 +59,8 @@ class GatedDeltaNet(Layer):
         """All three at once, so that one halo travels."""
         ops, axes = shard.mesh.ops, shard.mesh.axes(f"{self.name}.conv1d", taps=self.spec.taps)
         taps_CW = axes.reshape(ops.concat([weights[part.name] for part in self.taps]), "inputs () taps -> inputs taps")
-        mixed_TC = _silu(ops, causal_convolution(ops.concat(qkv, 1), taps_CW, shard, f"{self.name}.conv1d"))
+        mixed_TC = causal_conv_silu(ops.concat(qkv, 1), taps_CW, shard, f"{self.name}.conv1d")
         return ops.split(mixed_TC, [x.shape[1] for x in qkv], 1)
-
-
-def _silu(ops: Ops, x: Tensor) -> Tensor:
-    """Rounded once, and keeping only its input."""
-
-    def forward(x: Tensor) -> tuple[Tensors, Tensors]:
-        wide = ops.cast(x, "float32")
-        return [ops.cast(wide * ops.sigmoid(wide), ops.dtype(x))], [x]
-
-    def backward(saved: Tensors, grads: Tensors) -> Tensors:
-        wide, dy = (ops.cast(tensor, "float32") for tensor in (*saved, *grads))
-        opening = ops.sigmoid(wide)
-        return [ops.cast(dy * opening * (1.0 + wide - wide * opening), ops.dtype(grads[0]))]
-
-    return ops.custom_vjp(forward, backward, x)[0]
 
 
 def _softplus(ops: Ops, x: Tensor) -> Tensor:

@@ -1,65 +1,128 @@
-"""A short causal convolution over a pack that is split across ranks. Axes: T tokens, C channels, W taps."""
+"""A short causal convolution with SiLU over a pack that is split across ranks. Axes: T tokens, C channels, W taps.
 
-from collections.abc import Iterator
-from functools import reduce
+The kernel runs on this rank's tokens as if each range began and ended a document. That is wrong only for the W - 1
+rows next to a cut through a document. Those are computed again by the same kernel, each run in a short window that
+includes the halo, and written over the wrong ones. Backward gets the input and the output's gradient of the rows after
+a cut, and not a part of the input's gradient, so that every result is rounded once.
+"""
 
-from xsp.api.ops import Ops, Tensor, Tensors
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
 from xsp.errors import ShapeError
-from xsp.layout.segments import blocks_of
+from xsp.layout.grid import SEQUENCE
+from xsp.layout.shard import Ints, rows_of
 from xsp.sequence.halo import Halo
 
-_LEAST_ROWS, _MOST_BLOCKS = 256, 8
-"""Rows go in blocks, so that the float32 temporaries are together smaller than the input."""
 
-
-def causal_convolution(x_TC: Tensor, taps_CW: Tensor, shard: MeshShard, where: str) -> Tensor:
+def causal_conv_silu(x_TC: Tensor, taps_CW: Tensor, shard: MeshShard, where: str) -> Tensor:
     """Each channel by its own taps, of which the last is the current token's. Every rank of the sp group must call it.
 
-    A document sees zeros before its start. Sums are float32. It keeps `x_TC` only if the taps need a gradient, and
-    that gradient is a part, to be summed over sp.
+    A document sees zeros before its start. It keeps `x_TC` and a few rows of halo. The gradient of the taps is a part,
+    to be summed over sp.
     """
     ops, tokens = shard.mesh.ops, len(shard.indices)
     channels = shard.mesh.axes(f"{where}: x", tokens=tokens).check(x_TC, "tokens channels")["channels"]
-    axes = shard.mesh.axes(f"{where}: taps", channels=channels)
-    if not (width := axes.check(taps_CW, "channels taps")["taps"]):
+    if not (width := shard.mesh.axes(f"{where}: taps", channels=channels).check(taps_CW, "channels taps")["taps"]):
         raise ShapeError(f"{where}: a convolution needs at least one tap.")
-    blocks = blocks_of(range(tokens), max(_LEAST_ROWS, -(-tokens // _MOST_BLOCKS))) or [range(0)]
-    dtype, learning = ops.dtype(x_TC), ops.needs_grad(taps_CW)
-
-    def halo(way: int) -> Halo:
-        return shard.derived(("halo", width, way), lambda: Halo(shard, width - 1, way))
-
-    def by_distance(taps: Tensor) -> Tensors:
-        taps_WC = ops.contiguous(axes.reshape(ops.cast(taps, "float32"), "channels taps -> taps channels"))
-        return ops.split(taps_WC, [1] * width)[::-1]
-
-    def weighted(shifted: Tensors, weights: Tensors) -> Tensor:
-        return ops.cast(reduce(ops.accumulate, (x * tap for x, tap in zip(shifted, weights, strict=True))), dtype)
-
-    def forward(x: Tensor, taps: Tensor) -> tuple[Tensors, Tensors]:
-        weights = by_distance(taps)
-        y = ops.concat([weighted(shifted, weights) for shifted in _shifted(ops, x, halo(-1), blocks)])
-        return [y], [taps, x] if learning else [taps]
-
-    def backward(saved: Tensors, grads: Tensors) -> Tensors:
-        # Both gradients pair a token with the gradients of those after it, so forward's halo need not be kept.
-        weights, dx, dtaps_WC = by_distance(saved[0]), [], ops.zeros([width, channels], "float32")
-        for rows, shifted in zip(blocks, _shifted(ops, grads[0], halo(1), blocks), strict=True):
-            dx.append(weighted(shifted, weights))
-            if learning:
-                x = ops.cast(ops.narrow(saved[1], 0, rows), "float32")
-                dtaps_WC = dtaps_WC + ops.concat([ops.sum(x * dy, 0, keep=True) for dy in shifted[::-1]])
-        dtaps = ops.cast(ops.contiguous(axes.reshape(dtaps_WC, "taps channels -> channels taps")), ops.dtype(saved[0]))
-        return [ops.concat(dx), dtaps if learning else None]
-
+    passes, learns = shard.derived(("convolution", width), lambda: _Passes(shard, width - 1)), ops.needs_grad(taps_CW)
     # One node of the graph, so that a rank with no tokens still makes every call, in backward too.
-    return ops.custom_vjp(forward, backward, x_TC, taps_CW)[0]
+    return ops.custom_vjp(passes.forward, lambda saved, grads: passes.backward(saved, grads[0], learns), x_TC, taps_CW)[
+        0
+    ]
 
 
-def _shifted(ops: Ops, x_TC: Tensor, halo: Halo, blocks: list[range]) -> Iterator[Tensors]:
-    """For each block, its rows and then their neighbours at each distance, in float32."""
-    around = halo.around(x_TC)
-    for rows in blocks:
-        others = (ops.take(around, ops.narrow(index, 0, rows)) for index in halo.neighbours)
-        yield [ops.cast(x, "float32") for x in (ops.narrow(x_TC, 0, rows), *others)]
+class _Edge(NamedTuple):
+    """Some of this rank's rows, with as many rows of their document on each side as their results depend on."""
+
+    rows: range
+    window: tuple[range, ...]
+    """The rows that it takes from the halos before, from this rank's tokens, and from the halos after."""
+    lead: int
+    """How many rows of the window precede `rows`."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.window))
+
+
+class _Passes:
+    def __init__(self, shard: MeshShard, reach: int) -> None:
+        self._ops, self._kernels = shard.mesh.ops, shard.mesh.kernels
+        self._before, self._after = Halo(shard, reach, -1), Halo(shard, reach, 1)
+        self._heads: list[_Edge] = []
+        """The rows whose output is wrong at first."""
+        self._edges: list[_Edge] = []
+        """The rows whose gradient is."""
+        own = [part for part in shard.owners[shard.mesh.group(SEQUENCE).index] if part]
+        bounds, sources = [0], (range(0),) * 3
+        for part, *sizes in zip(own, self._before.sizes, map(len, own), self._after.sizes, strict=True):
+            sources = tuple(range(last.stop, last.stop + size) for last, size in zip(sources, sizes, strict=True))
+            before, rows, after = sources
+            inner = shard.bounds[(part.start < shard.bounds) & (shard.bounds < part.stop)] - part.start + rows.start
+            cuts = [rows.start, *inner.tolist(), rows.stop]
+            bounds += cuts[1:]
+            # The first and the last document, each with its halos. They are the same if there is only one.
+            first = before, range(*cuts[:2]), after[:0] if len(inner) else after
+            last = before[:0] if len(inner) else before, range(*cuts[-2:]), after
+            if before:
+                self._heads.append(_edge(first[1][:reach], first, reach, 0))
+                self._edges.append(_edge(first[1][:reach], first, reach, reach))
+            if after:
+                self._edges.append(_edge(last[1][-reach:], last, reach, reach))
+        self._bounds = np.array(bounds, np.int64)
+
+    def forward(self, x_TC: Tensor, taps_CW: Tensor) -> tuple[Tensors, Tensors]:
+        ops, convolve, pending = self._ops, self._kernels.conv_silu_forward, self._before.exchange(x_TC)
+        y_TC = convolve(x_TC, taps_CW, self._bounds) if x_TC.shape[0] else ops.zeros(x_TC.shape, ops.dtype(x_TC))
+        before = pending.wait()
+        if heads := self._heads:
+            y_TC = self._overwrite(y_TC, heads, convolve(self._windows(heads, before, x_TC), taps_CW, _bounds(heads)))
+        return [y_TC], [x_TC, taps_CW, *([before] if heads else [])]
+
+    def backward(self, saved: Tensors, dy_TC: Tensor, learns: bool) -> Tensors:
+        ops, gradients, (x_TC, taps_CW, *halo) = self._ops, self._kernels.conv_silu_backward, saved
+        pending = self._after.exchange(x_TC, dy_TC)
+        if x_TC.shape[0]:
+            dx_TC, dtaps_CW = gradients(dy_TC, x_TC, taps_CW, self._bounds, learns)
+        else:
+            dx_TC, dtaps_CW = ops.zeros(x_TC.shape, ops.dtype(x_TC)), ops.zeros(taps_CW.shape, "float32")
+        after = pending.wait()
+        if edges := self._edges:
+            before = halo[0] if halo else ops.narrow(x_TC, 0, range(0))
+            no_dy = ops.zeros(before.shape, ops.dtype(dy_TC))
+            x_after, dy_after = ops.split(after, [x_TC.shape[1]] * 2, 1)
+            dy, x = self._windows(edges, no_dy, dy_TC, dy_after), self._windows(edges, before, x_TC, x_after)
+            dx_TC = self._overwrite(dx_TC, edges, gradients(dy, x, taps_CW, _bounds(edges), False)[0])
+            if learns and (heads := self._heads):
+                # Add what the first rows give with their halos, and take back what they gave without.
+                bare = [_Edge(head.rows, (range(0), head.rows), 0) for head in heads]
+                dy = ops.concat([self._windows(heads, no_dy, dy_TC), -self._windows(bare, no_dy, dy_TC)])
+                x = self._windows(heads + bare, before, x_TC)
+                dtaps_CW = ops.accumulate(dtaps_CW, gradients(dy, x, taps_CW, _bounds(heads + bare), True)[1])
+        return [dx_TC, ops.cast(dtaps_CW, ops.dtype(taps_CW)) if learns else None]
+
+    def _windows(self, edges: Sequence[_Edge], *sources: Tensor) -> Tensor:
+        runs = ((x, rows) for edge in edges for x, rows in zip(sources, edge.window, strict=False) if rows)
+        return self._ops.concat([self._ops.narrow(x, 0, rows) for x, rows in runs])
+
+    def _overwrite(self, target_TC: Tensor, edges: Sequence[_Edge], windows: Tensor) -> Tensor:
+        ops, target_TC = self._ops, self._ops.contiguous(target_TC)
+        for edge, window in zip(edges, ops.split(windows, [edge.size for edge in edges]), strict=True):
+            right = ops.narrow(window, 0, range(edge.lead, edge.lead + len(edge.rows)))
+            ops.copy_into(ops.narrow(target_TC, 0, edge.rows), right)
+        return target_TC
+
+
+def _edge(rows: range, document: tuple[range, ...], back: int, ahead: int) -> _Edge:
+    start = len(document[0]) + rows.start - document[1].start
+    lead = min(back, start)
+    return _Edge(rows, rows_of(document, range(start - lead, start + len(rows) + ahead)), lead)
+
+
+def _bounds(edges: Sequence[_Edge]) -> Ints:
+    return np.cumsum([0, *(edge.size for edge in edges)], dtype=np.int64)

@@ -1,58 +1,56 @@
-"""Each token's near neighbours in its document, with the few that other ranks hold."""
+"""The few rows of a document that lie just outside each of a rank's token ranges."""
+
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xsp.api.ops import Tensor
+from xsp.api.transport import Pending
 from xsp.comm.mesh import MeshShard
 from xsp.layout.grid import SEQUENCE
-from xsp.layout.shard import Ints, indices_of
+from xsp.layout.shard import Ints, Ownership, indices_of
 
 
 class Halo:
-    """For the tokens that lie 1 to `reach` places away: before each token if `way` is -1, and after it if 1."""
+    """Up to `reach` rows for each range that is not empty: before it if `way` is -1, and after it if 1."""
 
     def __init__(self, shard: MeshShard, reach: int, way: int) -> None:
-        self._group, self._bounds = shard.mesh.group(SEQUENCE), shard.bounds
-        ops, rank, own = self._group.ops, self._group.index, shard.indices
-        held = sorted((part.start, member) for member, ranges in enumerate(shard.owners) for part in ranges if part)
-        self._starts, self._holders = np.array(held, np.int64).reshape(len(held), 2).T
-        offsets = [way * distance for distance in range(1, reach + 1)]
+        self._group = group = shard.mesh.group(SEQUENCE)
+        halos = [[_beside(part, shard.bounds, reach, way) for part in ranges if part] for ranges in shard.owners]
+        self.sizes = [len(halo) for halo in halos[group.index]]
+        self._needed = any(halo for each in halos for halo in each)
 
-        wanted = [self._wanted(member, ranges, offsets) for member, ranges in enumerate(shard.owners)]
-        self._needed = any(map(len, wanted))
-        sent = [positions[self._holder(positions) == rank] for positions in wanted]
-        received = [wanted[rank][self._holder(wanted[rank]) == member] for member in range(self._group.size)]
-        self._counts = [len(rows) for rows in sent], [len(rows) for rows in received]
-        self._sent = ops.from_numpy(np.searchsorted(own, np.concatenate(sent)))
+        sent = [list(_held(shard.owners, group.index, each)) for each in halos]
+        received = [list(_held(shard.owners, member, halos[group.index])) for member in range(group.size)]
+        self._counts = [[sum(len(tokens) for tokens, _ in runs) for runs in side] for side in (sent, received)]
+        self._sent = [rows for runs in sent for _, rows in runs] or [range(0)]
+        arriving = indices_of(tuple(tokens for runs in received for tokens, _ in runs))
+        wanted, order = indices_of(tuple(halos[group.index])), np.argsort(arriving)
+        rows = order[np.searchsorted(arriving, wanted, sorter=order)]
+        self._order = None if np.array_equal(arriving, wanted) else group.ops.from_numpy(rows)
 
-        known = np.concatenate([own, *received])
-        order = np.argsort(known, kind="stable")
-        self.neighbours: list[Tensor] = []
-        """For each distance, every token's neighbour as a row of what `around` gives."""
-        for offset in offsets:
-            rows, inside = np.full(len(own), len(known)), self._together(own, offset)
-            rows[inside] = order[np.searchsorted(known, own[inside] + offset, sorter=order)]
-            self.neighbours.append(ops.from_numpy(rows))
-
-    def around(self, x_TC: Tensor) -> Tensor:
-        """This rank's rows, those from other ranks, and a row of zeros for the neighbours that a document lacks."""
+    def exchange(self, *xs_TC: Tensor) -> Pending[Tensor]:
+        """The halos of this rank's ranges, end to end, with the channels of all `xs` side by side."""
         ops = self._group.ops
-        halo = [self._group.all_to_all(ops.take(x_TC, self._sent), *self._counts).wait()] if self._needed else []
-        return ops.concat([x_TC, *halo, ops.zeros([1, x_TC.shape[1]], ops.dtype(x_TC))])
+        # Slices and not a gather, which may first copy all of a strided input.
+        sent = ops.concat([ops.concat([ops.narrow(x, 0, rows) for rows in self._sent]) for x in xs_TC], 1)
+        if not self._needed:
+            return Pending.ready(sent)  # No document crosses an edge, and all ranks know it.
+        received = self._group.send_recv(sent, *self._counts)
+        return received.then(lambda rows: rows if self._order is None else ops.take(rows, self._order))
 
-    def _wanted(self, member: int, ranges: tuple[range, ...], offsets: list[int]) -> Ints:
-        """The pack positions that a member needs from others, in order. Only its ranges' ends can need any."""
-        reach = len(offsets)
-        ends = indices_of(tuple(end for part in ranges for end in (part[:reach], part[max(len(part) - reach, 0) :])))
-        near = [ends[self._together(ends, offset)] + offset for offset in offsets]
-        positions = np.unique(np.concatenate([ends[:0], *near]))
-        return np.asarray(positions[self._holder(positions) != member])
 
-    def _holder(self, positions: Ints) -> Ints:
-        return np.asarray(self._holders[np.searchsorted(self._starts, positions, "right") - 1])
+def _beside(part: range, bounds: Ints, reach: int, way: int) -> range:
+    if way < 0:
+        return range(max(part.start - reach, int(bounds[np.searchsorted(bounds, part.start, "right") - 1])), part.start)
+    return range(part.stop, min(part.stop + reach, int(bounds[np.searchsorted(bounds, part.stop)])))
 
-    def _together(self, positions: Ints, offset: int) -> NDArray[np.bool_]:
-        """Whether each has a token of its own document at that offset."""
-        here, there = (np.searchsorted(self._bounds, x, "right") for x in (positions, positions + offset))
-        return np.asarray(here == there)
+
+def _held(owners: Ownership, member: int, halos: list[range]) -> Iterator[tuple[range, range]]:
+    """Each run of these halos that a member holds, as positions in the pack and as rows of that member."""
+    for halo in halos:
+        row = 0
+        for part in owners[member]:
+            if tokens := range(max(halo.start, part.start), min(halo.stop, part.stop)):
+                yield tokens, range(row + tokens.start - part.start, row + tokens.stop - part.start)
+            row += len(part)
