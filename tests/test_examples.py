@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 
 from tests.support.pages import CHECKOUT
 from xsp.commands.main import app
+from xsp.hub.source import locate
+from xsp.train.families import build_model
 
 EXAMPLES = {
     "qwen3.5-4b-lora": (3, {"world": 4}),
@@ -21,6 +23,13 @@ EXAMPLES = {
 def test_every_example_is_checked_and_in_the_manual():
     assert {file.stem for file in (CHECKOUT / "examples").glob("*.yaml")} == {"demo", *EXAMPLES}
     assert all(f"`{name}.yaml`" in (CHECKOUT / "docs/configuration.md").read_text("utf-8") for name in EXAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("qwen3-1.7b", 1_720_574_976), ("qwen3-8b", 8_190_735_360), ("smollm2-135m", 134_515_008)]
+)
+def test_a_timed_model_has_its_published_number_of_parameters(name, published):
+    assert build_model(locate(str(CHECKOUT / f"examples/models/{name}.json")).settings()).parameter_count == published
 
 
 @pytest.mark.slow

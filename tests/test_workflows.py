@@ -104,6 +104,13 @@ def test_a_hardware_target_runs_the_checkout_on_the_containers_python(target, ba
     ]
 
 
+def test_the_gpu_check_runs_the_checkout_on_the_containers_python(container, tmp_path):
+    assert make("gpu-check", "GPU_CHECK=--only parity", PYTHONPATH="/own", **container).returncode == 0
+    (call,) = read_notes(tmp_path)
+    assert call["arguments"] == ["-m", "benchmarks.gpu", "--only", "parity"]
+    assert call["PYTHONPATH"] == f"{ROOT}:{ROOT}/backends:{ROOT}/models:/own"
+
+
 def test_a_failed_suite_fails_the_target_and_leaves_no_old_record(container, tmp_path):
     (tmp_path / "torch-cuda.parity").touch()
     assert make("ci-a100", FAIL_ON="xsp.testing", **container).returncode

@@ -1,0 +1,15 @@
+"""A stage's mesh, without the start-up kernel check: one wrong kernel would otherwise hide every other result."""
+
+from xsp.api.select import load_backend
+from xsp.comm.mesh import Mesh
+from xsp.layout.grid import Grid
+from xsp.layout.launch import Launch
+
+_COLLECTIVE_SECONDS = 300.0
+
+
+def connect(ranks: int = 1) -> Mesh:
+    """All ranks are on the sp axis."""
+    launch = (ranks > 1 and Launch.from_environment()) or Launch()
+    backend = load_backend(launch)
+    return Mesh.connect(backend, Grid(sp=ranks), backend.join(launch, _COLLECTIVE_SECONDS))
