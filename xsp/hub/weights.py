@@ -97,11 +97,26 @@ def _read_part(tensor: Stored, index: tuple[slice, ...]) -> NDArray[Any]:
     dtype = READ_DTYPES[tensor.dtype]
     bits = np.dtype(f"u{dtype.itemsize}")  # NumPy copies its own types faster than bfloat16
     part = np.empty(np.broadcast_to(False, tensor.shape)[index].shape, bits)
-    if part.size:
-        rows, stored_shape = np.atleast_1d(part), tensor.shape or (1,)
-        step = max(1, _WINDOW_BYTES // (math.prod(stored_shape[1:]) * bits.itemsize))
-        for start in range(0, len(rows), step):
+    if not part.size:
+        return part.view(dtype)
+    if (first := _run_start(tensor.shape, index)) is not None:
+        with tensor.path.open("rb") as file:
+            file.seek(tensor.start + first * bits.itemsize)
+            if file.readinto(part.data) < part.nbytes:
+                raise ValueError("it is cut short")
+    else:
+        step = max(1, _WINDOW_BYTES // (math.prod(tensor.shape[1:]) * bits.itemsize))
+        for start in range(0, len(part), step):
             # Pages count as resident until they are unmapped, so each window has a mapping of its own.
-            mapped = np.memmap(tensor.path, bits, "r", tensor.start, stored_shape)
-            rows[start : start + step] = mapped[index][start : start + step]
+            mapped = np.memmap(tensor.path, bits, "r", tensor.start, tensor.shape)
+            part[start : start + step] = mapped[index][start : start + step]
     return part.view(dtype)
+
+
+def _run_start(shape: tuple[int, ...], index: tuple[slice, ...]) -> int | None:
+    """Where the part begins in the flattened tensor, if it is whole rows in order and so needs no mapping."""
+    if not index:
+        return 0
+    rows, *others = (range(size)[part] for size, part in zip(shape, index, strict=False))
+    whole = all(part == range(size) for part, size in zip(others, shape[1:], strict=False))
+    return rows.start * math.prod(shape[1:]) if whole and rows.step == 1 else None

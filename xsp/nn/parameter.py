@@ -128,16 +128,21 @@ class Piece:
         parts = [read(stored) for stored in self.stored]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(self.shape)
 
-    def runs(self, read: Callable[[Stored], NDArray[Any]], wanted: range) -> Iterator[tuple[int, NDArray[Any]]]:
-        """The `wanted` of its flattened elements, as runs and where each starts. No other row is read."""
+    def chunks(self, wanted: range, size: int) -> Iterator[tuple[int, Stored]]:
+        """The rows that hold the `wanted` of its flattened elements, in boxes of up to `size` elements or one row.
+
+        Each comes with the place of its first element. The first and the last row may reach beyond `wanted`.
+        """
         start = 0
         for stored in self.stored:
             rows, *others = stored.box
             width = math.prod(part.stop - part.start for part in others)
             first, stop = max(wanted.start - start, 0), min(wanted.stop - start, (rows.stop - rows.start) * width)
             if first < stop:
-                some = slice(rows.start + first // width, rows.start - (-stop // width))
-                yield start + first, read(stored._replace(box=(some, *others))).ravel()[first % width :][: stop - first]
+                last, step = -(-stop // width), max(size // width, 1)
+                for row in range(first // width, last, step):
+                    some = slice(rows.start + row, rows.start + min(row + step, last))
+                    yield start + row * width, stored._replace(box=(some, *others))
             start += (rows.stop - rows.start) * width
 
     def draw(self, seed: int) -> NDArray[Any]:
