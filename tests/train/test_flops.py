@@ -31,6 +31,13 @@ def counted_without_attention(model, pack):
     return sum(visit.work.matmul_flops for visit in rehearsal.visits)
 
 
+def on_zeros(model):
+    """A token's FLOPs on the zeros of the block-diagonal B factors, which are no part of the model's FLOPs."""
+    neighbours = {"q_proj": 2, "k_proj": 2, "v_proj": 2, "gate_proj": 1, "up_proj": 1}
+    factors = [(name.split(".")[-3], shape) for name, shape in model.shapes.items() if "lora_B" in name]
+    return 6 * sum(np.prod(shape) * neighbours.get(layer, 0) for layer, shape in factors)
+
+
 @pytest.mark.parametrize(
     ("family", "targets", "error"),
     [
@@ -48,7 +55,8 @@ def test_the_weights_flops_are_those_that_a_rehearsal_counts(family, targets, er
     first, *others = jobs.documents(*LENGTHS)
     pack, flops = xsp.pack([jobs.targets_at(first, {3, 4}), *others]), Flops.of(model)
     flops.a_pair.clear()
-    assert flops.step(LENGTHS, pack.target_count) == pytest.approx(counted_without_attention(model, pack), rel=error)
+    counted = counted_without_attention(model, pack) - on_zeros(model) * LENGTHS.sum()
+    assert flops.step(LENGTHS, pack.target_count) == pytest.approx(counted, rel=error)
 
 
 @pytest.mark.parametrize("window", [None, 4])

@@ -53,19 +53,19 @@ def test_under_zero_3_a_rank_loads_only_its_own_rows(pool, init, ep):
 def loans(mesh, folder):
     """At each loan of two steps: the blocks whose weights have storage, and those whose weights are on their way."""
     trainer = jobs.trainer_of(mesh, folder, ["parallel.zero=3"])
-    optimizer, lent, seen = trainer.optimizer, defaultdict(list), []
+    optimizer, seen = trainer.optimizer, []
     lend = optimizer.lend
 
     def state():
-        stored = [any(x.untyped_storage().nbytes() for x in lent[block]) for block in trainer._blocks]
-        coming = [any(held._coming for held in optimizer._held[block]) for block in trainer._blocks]
-        return np.flatnonzero(stored).tolist(), np.flatnonzero(coming).tolist()
+        own = [optimizer._held[block] for block in trainer._blocks]
+        coming = np.array([any(held._coming for held in flats) for flats in own])
+        stored = np.array([any(held._whole.untyped_storage().nbytes() for held in flats) for flats in own])
+        return np.flatnonzero(stored & ~coming).tolist(), np.flatnonzero(coming).tolist()
 
     @contextmanager
     def watched(block, following):
         assert state()[0] == []
         with lend(block, following) as weights:
-            lent[block] += weights.values()
             seen.append(state())
             yield weights
 
@@ -86,10 +86,11 @@ def gradients_kept(mesh, folder, zero):
     trainer, kept = jobs.trainer_of(mesh, folder, [f"parallel.zero={zero}"]), []
     optimizer, collect = trainer.optimizer, trainer.optimizer.collect
 
-    def watched(block, grads, last):
-        collect(block, grads, last=last)
+    def watched(block, last):
+        collect(block, last=last)
         for bucket in () if last else optimizer.buckets:
-            kept.extend(x.shape[0] / len(bucket.held.own) for x in vars(bucket).values() if mesh.ops.is_tensor(x))
+            tensors = bucket.held.grads.values, bucket.gradient
+            kept.extend(x.shape[0] / len(bucket.held.own) for x in tensors if x is not None)
 
     optimizer.collect = watched
     trainer.differentiate(*jobs.micro_batches(mesh, [[BATCH] * 3] * 2))

@@ -1,45 +1,60 @@
-import weakref
 from contextlib import contextmanager
 
-import numpy as np
 import pytest
 
 import xsp
 from tests.support import jobs, reference
 from tests.support.equal import assert_close
 from xsp.hub.source import locate
+from xsp.nn.flat import FlatWeights, Slot
 from xsp.nn.initial import ONES
 from xsp.nn.model import Block
 from xsp.nn.parameter import Parameter
 from xsp.train.families import build_model
+from xsp.train.grad_buffer import GradBuffer
 from xsp.train.loop import Pass, Thrift
 
 
+class Weight:
+    """One weight with a gradient buffer of its own."""
+
+    def __init__(self, ops, values):
+        self.ops, self.flat, self.grads = ops, ops.copy(values), GradBuffer(ops, values.shape[0], "float32")
+        self.grad = self.grads.target
+
+    def values(self, elements):
+        return self.ops.narrow(self.flat, 0, elements)
+
+
 class Releasing:
-    """Gives a block's weights storage only while they are lent, as fully sharded weights would."""
+    """Gives a block's weights storage only while they are lent, as ZeRO-3 does."""
 
     def __init__(self, mesh, read):
-        self.mesh, self.read, self.flats = mesh, read, {}
+        self.mesh, self.read, self.weights = mesh, read, {}
 
     @contextmanager
     def lend(self, block, following):
         ops, device = self.mesh.ops, self.mesh.backend.device
-        values = ops.from_numpy(np.concatenate([self.read(p.whole).ravel() for p in block.parameters]))
-        if block in self.flats:
-            assert self.flats[block].untyped_storage().nbytes() == 0
-            device.refill(self.flats[block], values)
-        flat = self.flats.setdefault(block, ops.copy(values))
-        parts = zip(block.parameters, ops.split(flat, [p.whole.size for p in block.parameters]), strict=True)
-        yield {p.name: ops.reshape(part, p.shape) for p, part in parts}
-        device.release(flat)
+        for p in block.parameters:
+            values = ops.from_numpy(self.read(p.whole).ravel())
+            if p.name in self.weights:
+                assert self.weights[p.name].flat.untyped_storage().nbytes() == 0
+                device.refill(self.weights[p.name].flat, values)
+            self.weights.setdefault(p.name, Weight(ops, values))
+        yield FlatWeights(ops, {p.name: Slot(self.weights[p.name], 0, p.shape, True) for p in block.parameters})
+        for p in block.parameters:
+            device.release(self.weights[p.name].flat)
 
 
-def backward(mesh, run, weight):
+def backward(mesh, run, lender):
+    """The gradients of the summed loss. The head has written its own in forward, so those of all passes so far."""
     grads = {}
-    run.backward(
-        mesh.ops.zeros([], "float32") + weight,
-        lambda _, found: grads.update({name: mesh.ops.to_numpy(grad) for name, grad in found.items()}),
-    )
+
+    def collect(block):
+        for p in block.parameters:
+            grads[p.name] = mesh.ops.to_numpy(lender.weights[p.name].grads.take()).reshape(p.shape)
+
+    run.backward(mesh.ops.zeros([], "float32") + 1.0, collect)
     return grads
 
 
@@ -50,15 +65,24 @@ def two_passes(mesh, folder, batches, recompute):
     runs = [Pass(blocks, lender, pack.shard(mesh), Thrift(recompute)) for pack in packs]
     for run in runs:
         run.forward()
-    return [backward(mesh, run, 1 / pack.target_count) for run, pack in zip(runs, packs, strict=True)]
+    return [backward(mesh, run, lender) for run in runs]
 
 
 @pytest.mark.parametrize("recompute", ["none", "full", "keep_attention"])
 def test_two_passes_end_first_in_first_out_over_weights_that_are_released_between_uses(ranks, recompute):
     folder, batches = reference.checkpoint(), [jobs.documents(9, 4), jobs.documents(3, 5, 7, seed=1)]
     first, second = ranks(two_passes, folder, batches, recompute, sp=2)
-    for batch, ours, theirs in zip(batches, first, second, strict=True):
-        assert_close({name: ours[name] + theirs[name] for name in ours}, reference.gradients(folder, [[batch]]).grads)
+    expected = [
+        {
+            name: grad * xsp.pack(batch).target_count
+            for name, grad in reference.gradients(folder, [[batch]]).grads.items()
+        }
+        for batch in batches
+    ]
+    head = "lm_head.weight"
+    expected[0][head], expected[1][head] = expected[0][head] + expected[1][head], expected[1][head] * 0
+    for wanted, ours, theirs in zip(expected, first, second, strict=True):
+        assert_close({name: ours[name] + theirs[name] for name in ours}, wanted)
 
 
 class Noisy(Block):
@@ -76,21 +100,8 @@ class Noisy(Block):
 @pytest.mark.parametrize(("recompute", "calls"), [("none", [1, 1]), ("full", [2, 1])])
 def test_a_recompute_reuses_the_memo_and_extra_losses_reach_the_gradient(mesh, recompute, calls):
     blocks = [Noisy("first"), Noisy("last")]
-    run = Pass(blocks, Releasing(mesh, lambda p: p.draw(0)), xsp.pack([]).shard(mesh), Thrift(recompute))
+    lender = Releasing(mesh, lambda p: p.draw(0))
+    run = Pass(blocks, lender, xsp.pack([]).shard(mesh), Thrift(recompute))
     assert mesh.ops.to_numpy(run.forward()) == 4
-    assert backward(mesh, run, 1.0) == {"first": 4 + 10, "last": 4 + 10}
+    assert backward(mesh, run, lender) == {"first": 4 + 10, "last": 4 + 10}
     assert [block.calls for block in blocks] == calls
-
-
-def test_a_blocks_gradients_are_gone_before_the_next_blocks_backward(mesh):
-    seen, blocks = [], [Noisy("first"), Noisy("last")]
-
-    class Looking(Releasing):
-        def lend(self, block, following):
-            assert not any(grad() is not None for grad in seen)
-            return super().lend(block, following)
-
-    run = Pass(blocks, Looking(mesh, lambda p: p.draw(0)), xsp.pack([]).shard(mesh), Thrift())
-    run.forward()
-    run.backward(mesh.ops.zeros([], "float32"), lambda _, grads: seen.extend(map(weakref.ref, grads.values())))
-    assert len(seen) == 2

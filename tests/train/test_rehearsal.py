@@ -14,7 +14,7 @@ from xsp.train.families import FAMILIES, build_model
 @pytest.mark.parametrize("family", FAMILIES.builtin)
 def test_every_family_steps_on_shapes_alone_and_its_ranks_calls_match(family):
     ranks = [calls(small(family), Grid(sp=3), rank, "train.recompute=full") for rank in range(3)]
-    assert {call.collective for call in ranks[0]} == {"all_to_all", "reduce_scatter", "all_gather"}
+    assert {call.collective for call in ranks[0]} - {"send_recv"} == {"all_to_all", "reduce_scatter", "all_gather"}
     for together in zip(*ranks, strict=True):
         assert len({(call.collective, call.team, call.lane, call.dtype, call.shape[1:]) for call in together}) == 1
         if together[0].collective == "all_to_all":

@@ -14,8 +14,12 @@ def failing_step(mesh, folder, spoil):
     trainer = jobs.trainer_of(mesh, folder)
     collect, before = trainer.optimizer.collect, jobs.as_stored(mesh, trainer.masters())
 
-    def spoiling(block, grads, last):
-        collect(block, {name: x * np.inf if name.endswith(spoil) else x for name, x in grads.items()}, last=last)
+    def spoiling(block, last):
+        for slots in (bucket.held.slots for bucket in trainer.optimizer.buckets):
+            for slot in (slots[p.name] for p in block.parameters if p.name.endswith(spoil) and p.name in slots):
+                grad, _ = slot.flat.grad(slot.elements)
+                mesh.ops.copy_into(grad, grad * np.inf)
+        collect(block, last=last)
 
     trainer.optimizer.collect = spoiling
     result = trainer.step(*jobs.micro_batches(mesh, [[jobs.documents(9)]]), 0.1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.ops import Tensor
 from xsp.api.routing import even_choices
 from xsp.comm.collectives import all_to_all
 from xsp.comm.mesh import MeshShard
@@ -10,64 +10,51 @@ from xsp.layout.shard import Ints, even_split
 
 
 class Dispatch:
-    """Made from `choices`, each token's experts. All ranks of the ep group make one, and exchange their counts."""
+    """Made from each token's experts. All ranks of the ep group make one, and all-gather their counts.
 
-    def __init__(self, choices: Ints, experts: int, shard: MeshShard, where: str) -> None:
+    Reading those is a layer's one wait for the device: the all-to-all and the grouped matmuls need them on the host.
+    """
+
+    def __init__(self, choices_TK: Tensor, experts: int, shard: MeshShard) -> None:
         mesh = shard.mesh
-        self._ops, self._group = mesh.ops, mesh.group(mesh.grid.experts)
-        self._axes = mesh.axes(where, tokens=choices.shape[0], chosen=choices.shape[1])
-        self._sorted = _Order(mesh.ops, choices.ravel())
-        self._tokens = mesh.ops.from_numpy(self._sorted.order // choices.shape[1])
-        counts = self._group.gather_numbers(np.bincount(choices.ravel(), minlength=experts).tolist()).astype(np.int64)
+        self._ops, self._kernels, self._group = mesh.ops, mesh.kernels, mesh.group(mesh.grid.experts)
+        ranks, index = self._group.size, self._group.index
+        self._permutation = mesh.kernels.sort_by_expert(choices_TK, experts)
+        counts = mesh.ops.report(self._group.all_gather(self._permutation.counts_E).wait())
         if not mesh.ops.holds_values:
-            counts = _assumed_counts(choices.shape[1], experts, shard)
-        by_rank = counts.reshape(self._group.size, self._group.size, experts // self._group.size)
-        arriving = by_rank[:, self._group.index]
-        self._send, self._receive = by_rank[self._group.index].sum(1).tolist(), arriving.sum(1).tolist()
-        self.counts: Ints = arriving.sum(0)
+            counts = _assumed_counts(choices_TK.shape[1], experts, shard)
+        by_rank = counts.reshape(ranks, ranks, experts // ranks)
+        self.loads: Ints = by_rank[index].flatten()
+        """How many of this rank's tokens chose each expert."""
+        self._arriving: Ints = by_rank[:, index].copy()
+        self._send, self._receive = by_rank[index].sum(1).tolist(), self._arriving.sum(1).tolist()
+        self.counts: Ints = self._arriving.sum(0)
         """The rows for each of this rank's experts."""
-        # Rows arrive rank by rank, and the experts want theirs together.
-        labels = np.repeat(np.tile(np.arange(arriving.shape[1]), len(arriving)), arriving.ravel())
-        self._regrouped = _Order(mesh.ops, labels) if self._group.size > 1 else None
 
     def there(self, x_TC: Tensor) -> Tensor:
         """The rows that this rank's experts get, expert by expert."""
+        rows_RC = self._kernels.permute_tokens(x_TC, self._permutation)
+        return self._regrouped(all_to_all(rows_RC, self._group, self._send, self._receive), self._arriving)
+
+    def back(self, rows_RC: Tensor, shares_TK: Tensor) -> Tensor:
+        """Each token's sum of its experts' outputs, weighted by `shares`."""
+        rows_RC = all_to_all(self._regrouped(rows_RC, self._arriving.T), self._group, self._receive, self._send)
+        return self._kernels.combine_tokens(rows_RC, shares_TK, self._permutation)
+
+    def _regrouped(self, rows_RC: Tensor, sizes: Ints) -> Tensor:
+        """Runs of `sizes[a, b]` rows, from the order of a to that of b. They arrive by rank, and are used by expert."""
         ops = self._ops
 
-        def backward(_: Tensors, grads: Tensors) -> Tensors:
-            terms = self._axes.reshape(ops.take(grads[0], self._sorted.back), "(tokens chosen) c -> tokens chosen c")
-            return [ops.sum(terms, 1)]
+        def transposed(x: Tensor, sizes: Ints) -> Tensor:
+            starts = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape)
+            runs = zip(starts.T.ravel().tolist(), sizes.T.ravel().tolist(), strict=True)
+            return ops.concat([ops.narrow(x, 0, range(start, start + size)) for start, size in runs if size])
 
-        (rows,) = ops.custom_vjp(lambda x: ([ops.take(x, self._tokens)], []), backward, x_TC)
-        rows = all_to_all(rows, self._group, self._send, self._receive)
-        return self._regrouped.applied(rows) if self._regrouped else rows
-
-    def back(self, rows: Tensor) -> Tensor:
-        """Each token's answers, as [tokens, chosen, features]."""
-        rows = self._regrouped.undone(rows) if self._regrouped else rows
-        rows = self._sorted.undone(all_to_all(rows, self._group, self._receive, self._send))
-        return self._axes.reshape(rows, "(tokens chosen) features -> tokens chosen features")
-
-
-class _Order:
-    """The stable sort of some labels. Its gradient is the inverse permutation, which needs no sums."""
-
-    def __init__(self, ops: Ops, labels: Ints) -> None:
-        # NumPy sorts 16-bit integers in linear time.
-        self.order = np.argsort(labels.astype(np.uint16) if labels.max(initial=0) < 2**16 else labels, kind="stable")
-        inverse = np.empty_like(self.order)
-        inverse[self.order] = np.arange(len(inverse))
-        self._ops, self.forth, self.back = ops, ops.from_numpy(self.order), ops.from_numpy(inverse)
-
-    def applied(self, x: Tensor) -> Tensor:
-        return self._taken(x, self.forth, self.back)
-
-    def undone(self, x: Tensor) -> Tensor:
-        return self._taken(x, self.back, self.forth)
-
-    def _taken(self, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
-        ops = self._ops
-        return ops.custom_vjp(lambda x: ([ops.take(x, index)], []), lambda _, dy: [ops.take(dy[0], inverse)], x)[0]
+        if 1 in sizes.shape or np.count_nonzero(sizes) < 2:
+            return rows_RC
+        return ops.custom_vjp(
+            lambda x: ([transposed(x, sizes)], []), lambda _, grads: [transposed(grads[0], sizes.T)], rows_RC
+        )[0]
 
 
 def _assumed_counts(chosen: int, experts: int, shard: MeshShard) -> Ints:

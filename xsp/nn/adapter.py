@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from xsp.api.ops import Tensor, Tensors
+from xsp.api.ops import Tensor
 from xsp.comm.mesh import MeshShard
 from xsp.nn.dropout import kept
 from xsp.nn.initial import ZEROS, Initial
-from xsp.nn.parameter import Layer, Parameter, Weights
+from xsp.nn.parameter import Layer, Parameter
 
 ALL_LINEAR = "all-linear"
 
@@ -28,20 +28,16 @@ class Adapter(Layer):
         parts = [matrix.units for matrix in matrices if matrix.units and not matrix.axis]
         self.ups = up.in_parts(parts) if parts else [up]
 
+    def drops(self, shard: MeshShard) -> bool:
+        return bool(self.dropout) and shard.noise is not None
+
+    def factor(self, shard: MeshShard) -> float:
+        """What its term is multiplied by: alpha / rank, and in training the factor that makes up for dropout."""
+        return self.scale if self.drops(shard) else self.scale * (1 - self.dropout)
+
     def dropped(self, x_TC: Tensor, shard: MeshShard) -> Tensor:
-        """Without the factor that makes up for what is dropped, which is part of `scale`."""
-        if not self.dropout or shard.noise is None:
+        """With zeros for what dropout removes, and not yet scaled."""
+        if not self.drops(shard):
             return x_TC
         columns = self.down.piece(shard.mesh.grid, shard.mesh.rank).box[1]
         return x_TC * kept(self.name, self.dropout, self.down.shape[1], columns, shard, shard.mesh.ops.dtype(x_TC))
-
-    def lowered(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
-        return shard.mesh.ops.linear(self.dropped(x_TC, shard), weights[self.down.name])
-
-    def scaled(self, low_TR: Tensor, shard: MeshShard) -> Tensor:
-        return low_TR * (self.scale if shard.noise is not None else self.scale * (1 - self.dropout))
-
-    def added(self, weights: Weights, parts: Tensors, low_TR: Tensor, shard: MeshShard) -> list[Tensor]:
-        """The layer's `parts`, each with the adapter's term."""
-        ops, low_TR = shard.mesh.ops, self.scaled(low_TR, shard)
-        return [part + ops.linear(low_TR, weights[up.name]) for part, up in zip(parts, self.ups, strict=True)]

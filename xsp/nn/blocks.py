@@ -9,6 +9,7 @@ from xsp.api.ops import Tensor, Tensors
 from xsp.comm.collectives import gather_over_tp, sum_over_tp
 from xsp.comm.mesh import MeshShard
 from xsp.layout.units import Units
+from xsp.nn.flat import Matrix
 from xsp.nn.linear import ColumnLinear
 from xsp.nn.logits import check_vocabulary
 from xsp.nn.loss import summed_cross_entropy
@@ -30,19 +31,21 @@ class Embedding(Block):
 
     def __call__(self, weights: Weights, x: None, shard: MeshShard, memo: Memo) -> tuple[Tensor, None]:
         check_vocabulary(shard, "input_ids", self.table.shape[0], self.name)
-        return sum_over_tp(self._own_rows(weights[self.table.name], shard.joined), shard), None
+        table = Matrix.of(shard.mesh.ops, weights, [self.table])
+        return sum_over_tp(self._own_rows(table, shard.joined), shard), None
 
-    def _own_rows(self, table: Tensor, shard: MeshShard) -> Tensor:
+    def _own_rows(self, table: Matrix, shard: MeshShard) -> Tensor:
         """Zeros for a token whose row another rank of the tp group holds."""
-        ops, dtype, width = shard.mesh.ops, shard.mesh.ops.dtype(table), self.table.shape[1]
+        ops, width = shard.mesh.ops, self.table.shape[1]
         own, ids = self.table.piece(shard.mesh.grid, shard.mesh.rank).box[0], shard.input_ids
         held = (own.start <= ids) & (ids < own.stop)
 
-        def forward(table: Tensor) -> tuple[Tensors, Tensors]:
-            rows = ops.take(table, ops.from_numpy(ids[held] - own.start))
+        def look_up() -> Tensor:
+            rows = ops.take(table.values(), ops.from_numpy(ids[held] - own.start))
             if held.all():
-                return [rows], []
-            return [ops.index_add(ops.zeros([len(ids), width], dtype), ops.from_numpy(np.flatnonzero(held)), rows)], []
+                return rows
+            blank = ops.zeros([len(ids), width], ops.dtype(rows))
+            return ops.index_add(blank, ops.from_numpy(np.flatnonzero(held)), rows)
 
         def backward(_: Tensors, grads: Tensors) -> Tensors:
             # A frequent token's many rows are summed in float32, and rounded once.
@@ -50,9 +53,17 @@ class Embedding(Block):
             tokens, slots = np.unique(ids[kept] - own.start, return_inverse=True)
             rows = ops.cast(ops.take(grads[0], ops.from_numpy(kept)), "float32")
             sums = ops.index_add(ops.zeros([len(tokens), width], "float32"), ops.from_numpy(slots), rows)
-            return [ops.index_add(ops.zeros([len(own), width], dtype), ops.from_numpy(tokens), ops.cast(sums, dtype))]
 
-        return ops.custom_vjp(forward, backward, table)[0]
+            def write(target: Tensor, add: bool, _: range) -> None:
+                if not add:
+                    ops.clear(target)
+                total = ops.index_add(target, ops.from_numpy(tokens), ops.cast(sums, ops.dtype(target)))
+                if total is not target:
+                    ops.copy_into(target, total)
+
+            return table.gradients(write)
+
+        return ops.custom_vjp(lambda _: ([look_up()], []), backward, *table.inputs)[0] if table.inputs else look_up()
 
 
 class DecoderLayer(Block):
@@ -64,8 +75,9 @@ class DecoderLayer(Block):
         self.mlp_norm, self.mlp = RMSNorm(f"{name}.post_attention_layernorm", width, eps, centred=centred), mlp
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> tuple[Tensor, Tensor | None]:
-        x_TC = x_TC + self.attention(weights, self.attention_norm(weights, x_TC, shard), shard, memo)
-        x_TC = x_TC + self.mlp(weights, self.mlp_norm(weights, x_TC, shard), shard, memo)
+        normed_TC, x_TC = self.attention_norm.of_sum(weights, x_TC, None, shard)
+        normed_TC, x_TC = self.mlp_norm.of_sum(weights, x_TC, self.attention(weights, normed_TC, shard, memo), shard)
+        x_TC = x_TC + self.mlp(weights, normed_TC, shard, memo)
         return x_TC, memo.losses.pop() if memo.losses else None
 
 
@@ -83,14 +95,14 @@ class Head(Block):
         check_vocabulary(shard, "targets", matrix.shape[0], self.name)
         hidden_TC = self.norm(weights, x_TC, shard)
         if adapter:
-            low_TR = adapter.scaled(adapter.lowered(weights, hidden_TC, shard), shard)
+            low_TR = ops.linear(adapter.dropped(hidden_TC, shard), weights[adapter.down.name]) * adapter.factor(shard)
             both = gather_over_tp(ops.concat([hidden_TC, low_TR], 1), shard)
             inputs = ops.split(both, [hidden_TC.shape[1], low_TR.shape[1]], 1)
         else:
             inputs = [gather_over_tp(hidden_TC, shard)]
-        matrices = [weights[factor.name] for factor in (matrix, *(adapter.ups if adapter else ()))]
+        matrices = [Matrix.of(ops, weights, [factor]) for factor in (matrix, *(adapter.ups if adapter else ()))]
         own = matrix.piece(shard.mesh.grid, shard.mesh.rank).box[0]
-        return summed_cross_entropy(inputs, matrices, own, shard.joined, self.name), None
+        return summed_cross_entropy(inputs, matrices, own, shard.joined, self.name, memo.loss_scale), None
 
 
 def _vocabulary(table: Parameter) -> Units:

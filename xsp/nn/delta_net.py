@@ -45,22 +45,29 @@ class GatedDeltaNet(Layer):
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> Tensor:
         mesh, ops, joined = shard.mesh, shard.mesh.ops, shard.joined
         axes = mesh.axes(self.name, tokens=len(joined), keys=mesh.share(self.keys), heads=mesh.share(self.values))
-        *qkv, gate_TC, beta_TH, step_TH = project(self.inward, weights, x_TC, shard)
-        q, k, v = self._convolved(weights, qkv, joined)
+        qkv_TC, gate_TC, both_TH = project([self.inward[:1], self.inward[1:2], self.inward[2:]], weights, x_TC, shard)
+        beta_TH, step_TH = ops.split(both_TH, [mesh.share(self.values)] * 2, 1)
+        q, k, v = self._convolved(weights, qkv_TC, joined)
         q_TKD, k_TKD = (axes.reshape(x, "tokens (keys dim) -> tokens keys dim") for x in (q, k))
         v_THE = axes.reshape(v, "tokens (heads dim) -> tokens heads dim")
         log_rate_H, bias_H = (ops.cast(weights[of.name], "float32") for of in (self.log_rate, self.step_bias))
         decay_TH = -ops.exp(log_rate_H) * _softplus(ops, ops.cast(step_TH, "float32") + bias_H)
         out_THE = gated_delta_rule(q_TKD, k_TKD, v_THE, decay_TH, ops.sigmoid(beta_TH), joined, self.name)
-        out_TC = axes.reshape(self.norm.of_heads(weights, out_THE, joined), "tokens heads dim -> tokens (heads dim)")
-        return self.out.after(weights, mesh.kernels.swiglu, (gate_TC, out_TC), shard)
 
-    def _convolved(self, weights: Weights, qkv: Tensors, shard: MeshShard) -> Tensors:
+        def gated_norm(out_THE: Tensor, gate_TC: Tensor, weight_E: Tensor) -> Tensor:
+            out_RE = axes.reshape(out_THE, "tokens heads dim -> (tokens heads) dim")
+            gate_RE = axes.reshape(gate_TC, "tokens (heads dim) -> (tokens heads) dim")
+            normed_RE = mesh.kernels.gated_rms_norm(out_RE, gate_RE, weight_E, self.norm.eps)
+            return axes.reshape(normed_RE, "(tokens heads) dim -> tokens (heads dim)")
+
+        return self.out.after(weights, gated_norm, (out_THE, gate_TC, weights[self.norm.weight.name]), shard)
+
+    def _convolved(self, weights: Weights, qkv_TC: Tensor, shard: MeshShard) -> Tensors:
         """All three at once, so that one halo travels."""
         ops, axes = shard.mesh.ops, shard.mesh.axes(f"{self.name}.conv1d", taps=self.spec.taps)
         taps_CW = axes.reshape(ops.concat([weights[part.name] for part in self.taps]), "inputs () taps -> inputs taps")
-        mixed_TC = causal_conv_silu(ops.concat(qkv, 1), taps_CW, shard, f"{self.name}.conv1d")
-        return ops.split(mixed_TC, [x.shape[1] for x in qkv], 1)
+        mixed_TC = causal_conv_silu(qkv_TC, taps_CW, shard, f"{self.name}.conv1d")
+        return ops.split(mixed_TC, [shard.mesh.share(of) * of.width for of in (self.keys, self.keys, self.values)], 1)
 
 
 def _softplus(ops: Ops, x: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from xsp.api.ops import Tensor
+from xsp.api.ops import Tensor, Tensors
 from xsp.comm.collectives import gather_over_tp, sum_over_tp
 from xsp.comm.dispatch import Dispatch
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard import Ints
 from xsp.layout.units import Heads, Units
 from xsp.nn.adapter import down_initial
+from xsp.nn.flat import Matrix
 from xsp.nn.initial import ZEROS, Initial
 from xsp.nn.mlp import SwiGLU
 from xsp.nn.model import Memo
@@ -39,12 +40,28 @@ class ExpertLinear(Layer):
         self.scale = alpha / rank
 
     def __call__(self, weights: Weights, x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
-        product = shard.mesh.kernels.grouped_matmul
-        y_RC = product(x_RC, weights[self.matrix.name], counts)
+        y_RC = _grouped_linear(weights, self.matrix, x_RC, counts, shard)
         if not self.factors:
             return y_RC
-        down, up = (weights[factor.name] for factor in self.factors)
-        return y_RC + product(product(x_RC, down, counts) * self.scale, up, counts)
+        low_RC = _grouped_linear(weights, self.factors[0], x_RC, counts, shard) * self.scale
+        return y_RC + _grouped_linear(weights, self.factors[1], low_RC, counts, shard)
+
+
+def _grouped_linear(weights: Weights, parameter: Parameter, x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
+    ops, kernels = shard.mesh.ops, shard.mesh.kernels
+    matrix = Matrix.of(ops, weights, [parameter])
+    y_RO = kernels.grouped_matmul(x_RC, matrix.values(), counts)
+    if not (matrix.direct and matrix.inputs):
+        return y_RO
+
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        def write(out_EOC: Tensor, add: bool, _: range) -> None:
+            kernels.grouped_weight_gradient(out_EOC, grads[0], saved[0], counts, add)
+
+        return [grads[0], *matrix.gradients(write)]
+
+    # The kernel sees a frozen weight. This node passes the output's gradient on, and writes the weight's.
+    return ops.custom_vjp(lambda y, _: ([ops.reshape(y, y.shape)], [x_RC]), backward, y_RO, *matrix.inputs)[0]
 
 
 class MixtureOfExperts(Layer):
@@ -68,13 +85,12 @@ class MixtureOfExperts(Layer):
         return sum_over_tp(y_TC + self.shared.term(weights, x_TC, shard.joined) if self.shared else y_TC, shard)
 
     def _routed(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> Tensor:
-        ops, axes = shard.mesh.ops, shard.mesh.axes(self.name, tokens=len(shard))
-        choices, shares_TK = self.router(weights, x_TC, shard, memo)
+        choices_TK, shares_TK = self.router(weights, x_TC, shard, memo)
         if self.name not in memo:
-            memo[self.name] = Dispatch(choices, self.router.spec.experts, shard, self.name)
+            memo[self.name] = Dispatch(choices_TK, self.router.spec.experts, shard)
         dispatch: Dispatch = memo[self.name]
+        if self.router.bias:
+            memo.loads[self.router.bias.name] = dispatch.loads
         rows_RC = dispatch.there(x_TC)
         halves = [linear(weights, rows_RC, dispatch.counts, shard) for linear in (self.gate, self.up)]
-        answers_TKC = dispatch.back(self.down(weights, shard.mesh.kernels.swiglu(*halves), dispatch.counts, shard))
-        shares_T1K = axes.reshape(ops.cast(shares_TK, ops.dtype(x_TC)), "tokens chosen -> tokens () chosen")
-        return axes.reshape(ops.matmul(shares_T1K, answers_TKC), "tokens () width -> tokens width")
+        return dispatch.back(self.down(weights, shard.mesh.kernels.swiglu(*halves), dispatch.counts, shard), shares_TK)

@@ -6,15 +6,16 @@ the tp group's tokens (`shard.joined`).
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from xsp.api.ops import Tensor, Tensors
-from xsp.comm.collectives import gather_rows, scatter_rows, sum_over_tp
+from xsp.comm.collectives import sum_over_tp
 from xsp.comm.mesh import MeshShard
-from xsp.layout.grid import TENSOR
 from xsp.layout.units import Units
 from xsp.nn.adapter import Adapter
 from xsp.nn.initial import ZEROS, Initial
 from xsp.nn.parameter import Layer, Parameter, Weights
+from xsp.nn.projection import Activation, Group, projected
 
 
 class Linear(Layer):
@@ -36,18 +37,10 @@ class Linear(Layer):
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
         self.check(x_TC, shard)
-        return shard.mesh.ops.concat(self._parts(weights, x_TC, shard), 1)
+        return projected([_group([self], weights, shard)], [x_TC], shard)[0]
 
     def check(self, x_TC: Tensor, shard: MeshShard) -> None:
         shard.mesh.axes(self.name, tokens=len(shard), inputs=self.inputs).check(x_TC, "tokens inputs")
-
-    def _parts(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensors:
-        biases = [weights[bias.name] for bias in self.biases] or [None] * len(self.matrices)
-        pairs = zip(self.matrices, biases, strict=True)
-        parts = [shard.mesh.ops.linear(x_TC, weights[matrix.name], bias) for matrix, bias in pairs]
-        if self.adapter:
-            return self.adapter.added(weights, parts, self.adapter.lowered(weights, x_TC, shard), shard)
-        return parts
 
 
 class ColumnLinear(Linear):
@@ -59,50 +52,22 @@ class ColumnLinear(Linear):
         self.biases = self.biases[0].in_parts(parts) if bias else []
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
-        return shard.mesh.ops.concat(project([self], weights, x_TC, shard), 1)
+        return project([[self]], weights, x_TC, shard)[0]
 
 
-def project(linears: Sequence[ColumnLinear], weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensors:
-    """Every part of every one of `linears`, for the tp group's tokens, from one gather of this rank's `x`."""
-    for linear in linears:
+def project(groups: Sequence[Sequence[ColumnLinear]], weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensors:
+    """For each group of layers, their outputs side by side from one matmul. All or none of a group have biases.
+
+    The outputs are for the tp group's tokens, from one gather of this rank's `x`.
+    """
+    for linear in chain(*groups):
         linear.check(x_TC, shard)
-    if not shard.portions:
-        return [part for linear in linears for part in linear._parts(weights, x_TC, shard)]
-    # An adapter's narrow activations are made from this rank's tokens, and travel with them.
-    lows = [linear.adapter.lowered(weights, x_TC, shard) for linear in linears if linear.adapter]
-    matrices = [weights[matrix.name] for linear in linears for matrix in linear.matrices]
-    products, gathered = map(iter, _gathered_products(x_TC, lows, matrices, shard))
-    outputs: list[Tensor] = []
-    for linear in linears:
-        parts = [next(products) for _ in linear.matrices]
-        if linear.biases:
-            parts = [part + weights[bias.name] for part, bias in zip(parts, linear.biases, strict=True)]
-        outputs += linear.adapter.added(weights, parts, next(gathered), shard) if linear.adapter else parts
-    return outputs
+    return projected([_group(own, weights, shard) for own in groups], [x_TC], shard, gathers=bool(shard.portions))
 
 
-def _gathered_products(x_TC: Tensor, lows: Tensors, matrices: Tensors, shard: MeshShard) -> tuple[Tensors, Tensors]:
-    """The gathered `x` times each matrix, and the gathered `lows`. Only this rank's rows of `x` are kept."""
-    ops, group, sizes = shard.mesh.ops, shard.mesh.group(TENSOR), shard.portion_sizes
-    widths, learns, count = [x.shape[1] for x in (x_TC, *lows)], list(map(ops.needs_grad, matrices)), len(matrices)
-
-    def forward(*inputs: Tensor) -> tuple[Tensors, Tensors]:
-        own, held = inputs[: len(widths)], inputs[len(widths) :]
-        x, *narrow = ops.split(gather_rows(ops.concat(own, 1), group, sizes).wait(), widths, 1)
-        # Copies, since a view would keep all of the gathered tensor alive.
-        outputs = [*(ops.linear(x, matrix) for matrix in held), *map(ops.copy, narrow)]
-        return outputs, [*held, *own[: any(learns)]]
-
-    def backward(saved: Tensors, grads: Tensors) -> Tensors:
-        again = gather_rows(saved[count], group, sizes) if any(learns) else None
-        first, *others = (ops.matmul(dy, matrix) for dy, matrix in zip(grads[:count], saved, strict=False))
-        leaving = scatter_rows(ops.concat([sum(others, first), *grads[count:]], 1), group, sizes)
-        x = again.wait() if again else None
-        dmatrices = [ops.matmul(dy, x, transpose_a=True) if on else None for dy, on in zip(grads, learns, strict=False)]
-        return [*ops.split(leaving.wait(), widths, 1), *dmatrices]
-
-    outputs = ops.custom_vjp(forward, backward, x_TC, *lows, *matrices)
-    return outputs[:count], outputs[count:]
+def _group(linears: Sequence[Linear], weights: Weights, shard: MeshShard) -> Group:
+    biases = [weights[bias.name] for linear in linears for bias in linear.biases]
+    return Group(linears, weights, shard, shard.mesh.ops.concat(biases) if biases else None)
 
 
 class RowLinear(Linear):
@@ -114,9 +79,7 @@ class RowLinear(Linear):
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
         self.check(x_TC, shard)
-        y_TC = shard.mesh.ops.linear(x_TC, weights[self.matrices[0].name])
-        if self.adapter:
-            (y_TC,) = self.adapter.added(weights, [y_TC], self.adapter.lowered(weights, x_TC, shard.joined), shard)
+        (y_TC,) = projected([Group([self], weights, shard.joined, None)], [x_TC], shard)
         return self.summed(weights, y_TC, shard)
 
     def check(self, x_TC: Tensor, shard: MeshShard) -> None:
@@ -125,32 +88,17 @@ class RowLinear(Linear):
 
     def after(self, weights: Weights, make: Callable[..., Tensor], inputs: Tensors, shard: MeshShard) -> Tensor:
         """This layer on `make(*inputs)`. That is cheap and its inputs are kept anyway, so backward makes it again."""
-        return self.summed(weights, self.term_after(weights, make, inputs, shard), shard)
+        return self.summed(weights, self.term_after(weights, Activation.of(shard.mesh.ops, make), inputs, shard), shard)
 
-    def term_after(self, weights: Weights, make: Callable[..., Tensor], inputs: Tensors, shard: MeshShard) -> Tensor:
+    def term_after(self, weights: Weights, activation: Activation, inputs: Tensors, shard: MeshShard) -> Tensor:
         """This rank's term of `after`, for all of the tp group's tokens and without the bias."""
-        ops, adapter = shard.mesh.ops, self.adapter
-        factors = [weights[self.matrices[0].name], *([weights[adapter.down.name]] if adapter else [])]
-        learns, count = list(map(ops.needs_grad, factors)), len(factors)
 
-        def for_each(*xs: Tensor) -> Tensors:
-            """The second is the adapter's."""
-            return [xs[0], adapter.dropped(xs[1], shard.joined)] if adapter else xs
+        def checked(*inputs: Tensor) -> Tensor:
+            self.check(x_TC := activation.forward(*inputs), shard)
+            return x_TC
 
-        def forward(*tensors: Tensor) -> tuple[Tensors, Tensors]:
-            x = make(*tensors[count:])
-            self.check(x, shard)
-            return list(map(ops.linear, for_each(*[x] * count), tensors)), tensors
-
-        def backward(saved: Tensors, grads: Tensors) -> Tensors:
-            (x,), pullback = ops.vjp(lambda *xs: [make(*xs)], saved[count:])
-            terms = zip(grads, for_each(*[x] * count), learns, strict=True)
-            dfactors = [ops.matmul(dy, seen, transpose_a=True) if on else None for dy, seen, on in terms]
-            first, *others = for_each(*map(ops.matmul, grads, saved))
-            return [*dfactors, *pullback([sum(others, first)])]
-
-        y_TC, *lows = ops.custom_vjp(forward, backward, *factors, *inputs)
-        return adapter.added(weights, [y_TC], lows[0], shard)[0] if adapter else y_TC
+        group = Group([self], weights, shard.joined, None)
+        return projected([group], inputs, shard, activation=activation._replace(forward=checked))[0]
 
     def summed(self, weights: Weights, y_TC: Tensor, shard: MeshShard) -> Tensor:
         y_TC = sum_over_tp(y_TC, shard)

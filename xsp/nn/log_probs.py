@@ -39,9 +39,8 @@ def _terms(hidden_TC: Tensor, weight_VC: Tensor, own: range, shard: MeshShard) -
     def forward(hidden_TC: Tensor, weight_VC: Tensor) -> tuple[Tensors, Tensors]:
         terms_T, cast_VC = ops.zeros([len(shard)], "float32"), ops.cast(weight_VC, dtype)
         for rows in tiles:
-            losses = scored(ops.take(hidden_TC, ops.from_numpy(rows)), cast_VC, rows)[0]
-            held = rows[(own.start <= targets[rows]) & (targets[rows] < own.stop)]
-            terms_T = ops.index_add(terms_T, ops.from_numpy(held), -losses)
+            index = ops.from_numpy(rows)
+            terms_T = ops.index_add(terms_T, index, -scored(ops.take(hidden_TC, index), cast_VC, rows)[0])
         return [terms_T], [hidden_TC, weight_VC]
 
     def backward(saved: Tensors, grads: Tensors) -> Tensors:

@@ -34,29 +34,21 @@ def own_projection(hidden: Tensor, head_weight: Tensor, shard: MeshShard, where:
 
 
 def softmax_loss(logits_TV: Tensor, targets: Ints, own: range, mesh: Mesh) -> tuple[Tensor, Tensor]:
-    """The kernel of that name for a vocabulary that tp divides: one number a row travels.
+    """The kernel of that name for a vocabulary that tp divides. The ranks all-gather one number a row.
 
-    The losses are of only those rows whose target lies in `own`.
+    A row whose target is not in `own` has the loss 0.
     """
     ops, group = mesh.ops, mesh.group(TENSOR)
     if group.size == 1:
         return mesh.kernels.softmax_loss(logits_TV, targets)
-    axes = mesh.axes("loss", tokens=len(targets), vocabulary=len(own), ranks=group.size)
-    wide_TV = ops.cast(logits_TV, "float32")
-    p_TV = ops.softmax(wide_TV)
-    mine_T = ops.max(wide_TV, 1) - ops.log(ops.max(p_TV, 1))
-    all_RT = axes.reshape(group.all_gather(mine_T).wait(), "(ranks tokens) -> ranks tokens")
-    top_T = ops.max(all_RT, 0)
-    total_T = top_T + ops.log(ops.sum(ops.exp(all_RT - top_T), 0))
-    rows = np.flatnonzero((own.start <= targets) & (targets < own.stop))
-    chosen, flat = (
-        ops.from_numpy(rows * len(own) + targets[rows] - own.start),
-        "tokens vocabulary -> (tokens vocabulary)",
-    )
-    losses = ops.take(total_T, ops.from_numpy(rows)) - ops.take(axes.reshape(wide_TV, flat), chosen)
-    p_TV = p_TV * axes.reshape(ops.exp(mine_T - total_T), "tokens -> tokens ()")
-    grad = ops.index_add(axes.reshape(p_TV, flat), chosen, ops.zeros([len(rows)], "float32") - 1.0)
-    return losses, ops.cast(axes.reshape(grad, "(tokens vocabulary) -> tokens vocabulary"), ops.dtype(logits_TV))
+
+    def combine(lse_T: Tensor) -> Tensor:
+        axes = mesh.axes("loss", tokens=len(targets), ranks=group.size)
+        all_RT = axes.reshape(group.all_gather(lse_T).wait(), "(ranks tokens) -> ranks tokens")
+        top_T = ops.max(all_RT, 0)
+        return top_T + ops.log(ops.sum(ops.exp(all_RT - top_T), 0))
+
+    return mesh.kernels.parallel_softmax_loss(logits_TV, targets - own.start, combine)
 
 
 def check_projection(hidden: Tensor, weight: Tensor, shard: MeshShard, where: str, **known: int) -> int:

@@ -1,12 +1,13 @@
 """The output projection and cross-entropy in one, a tile of tokens at a time."""
 
-from functools import reduce
+from collections.abc import Sequence
+from itertools import compress
 from numbers import Integral
-from operator import add
 
 from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
 from xsp.errors import InputError
+from xsp.nn.flat import Matrix
 from xsp.nn.logits import check_projection, own_projection, softmax_loss, target_tiles
 
 
@@ -18,7 +19,9 @@ def cross_entropy(hidden: Tensor, head_weight: Tensor, shard: MeshShard, *, tota
     """
     joined, weight, own = own_projection(hidden, head_weight, shard, "cross_entropy")
     share = 1 / divisor(shard, total_targets, "cross_entropy")
-    return summed_cross_entropy([joined], [weight], own, shard.joined, "cross_entropy") * share
+    return (
+        summed_cross_entropy([joined], [Matrix(shard.mesh.ops, [weight])], own, shard.joined, "cross_entropy") * share
+    )
 
 
 def divisor(shard: MeshShard, total_targets: int | None, where: str) -> int:
@@ -34,35 +37,47 @@ def divisor(shard: MeshShard, total_targets: int | None, where: str) -> int:
     return max(int(total), 1)
 
 
-def summed_cross_entropy(inputs: Tensors, matrices: Tensors, own: range, shard: MeshShard, where: str) -> Tensor:
+def summed_cross_entropy(
+    inputs: Tensors, matrices: Sequence[Matrix], own: range, shard: MeshShard, where: str, scale: float = 1.0
+) -> Tensor:
     """The sum over the shard's targets that lie in `own`, the part of the vocabulary that the `matrices` cover.
 
     The logits are the sum of each input times its matrix. A tile's gradients are taken while its logits are at hand.
+    Those of a `direct` matrix go into its buffer at once, so `scale` must be the gradient that backward will bring.
     """
     ops, dtype, count = shard.mesh.ops, shard.mesh.ops.dtype(inputs[0]), len(inputs)
     for hidden, matrix in zip(inputs, matrices, strict=True):
-        check_projection(hidden, matrix, shard, where, vocabulary=len(own))
-    wanted, targets = [ops.needs_grad(x) for x in (*inputs, *matrices)], shard.targets
+        check_projection(hidden, matrix.values(), shard, where, vocabulary=len(own))
+    wanted, targets = list(map(ops.needs_grad, inputs)), shard.targets
+    learning = [n for n, matrix in enumerate(matrices) if matrix.inputs]
 
     def forward(*tensors: Tensor) -> tuple[Tensors, Tensors]:
-        hiddens, weights = tensors[:count], [ops.cast(matrix, dtype) for matrix in tensors[count:]]
-        loss, kinds = ops.zeros([], "float32"), [dtype] * count + ["float32"] * count
-        grads = [ops.zeros(x.shape if on else [0], kind) for x, on, kind in zip(tensors, wanted, kinds, strict=True)]
+        hiddens, weights = tensors[:count], [ops.cast(matrix.values(), dtype) for matrix in matrices]
+        loss = ops.zeros([], "float32")
+        dhiddens = [ops.zeros(x.shape if on else [0], dtype) for x, on in zip(hiddens, wanted, strict=True)]
+        # For a direct matrix the input is the empty anchor.
+        dweights = [ops.zeros(x.shape, "float32") for x in tensors[count:]]
         for rows in target_tiles(shard, hiddens[0].shape[1]):
             index = ops.from_numpy(rows)
             xs = [ops.take(hidden, index) for hidden in hiddens]
-            losses, dlogits = softmax_loss(reduce(add, map(ops.linear, xs, weights)), targets[rows], own, shard.mesh)
+            logits = ops.linear(xs[0], weights[0])
+            for x, weight in zip(xs[1:], weights[1:], strict=True):
+                ops.matmul_into(logits, x, weight, transpose_b=True, add=True)
+            losses, logits = softmax_loss(logits, targets[rows], own, shard.mesh)  # From here on, their gradient.
             loss = loss + ops.sum(losses, 0)
-            for n, (x, weight) in enumerate(zip(xs, weights, strict=True)):
-                if wanted[n]:
-                    grads[n] = ops.index_add(grads[n], index, ops.matmul(dlogits, weight))
-                if wanted[count + n]:
-                    grads[count + n] = ops.accumulate_product(grads[count + n], dlogits, x)
-            del dlogits  # or two tiles would be held while the next is made
-        return [loss], [ops.cast(grad, ops.dtype(x)) for grad, x in zip(grads, tensors, strict=True)]
+            for n in compress(range(count), wanted):
+                dhiddens[n] = ops.index_add(dhiddens[n], index, ops.matmul(logits, weights[n]))
+            for place, n in enumerate(learning):
+                if matrices[n].direct:
+                    matrices[n].linear_gradient(logits, xs[n], scale)
+                else:
+                    dweights[place] = ops.accumulate_product(dweights[place], logits, xs[n])
+            del logits  # or two tiles would be held while the next is made
+        return [loss], [*dhiddens, *map(ops.cast, dweights, map(ops.dtype, tensors[count:]))]
 
     def backward(saved: Tensors, grads: Tensors) -> Tensors:
         # Under tp these are the gradients of the whole group's sum, whose terms all have the same weight.
-        return [ops.scale(grad, grads[0]) if needed else None for grad, needed in zip(saved, wanted, strict=True)]
+        needed = [*wanted, *[True] * len(learning)]
+        return [ops.scale(grad, grads[0]) if on else None for grad, on in zip(saved, needed, strict=True)]
 
-    return ops.custom_vjp(forward, backward, *inputs, *matrices)[0]
+    return ops.custom_vjp(forward, backward, *inputs, *(matrices[n].inputs[0] for n in learning))[0]

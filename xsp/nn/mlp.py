@@ -1,12 +1,13 @@
 """The gated feed-forward layer."""
 
-from xsp.api.ops import Tensor
+from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
 from xsp.layout.units import Units
 from xsp.nn.initial import Initial
 from xsp.nn.linear import ColumnLinear, RowLinear, project
 from xsp.nn.model import Memo
 from xsp.nn.parameter import Layer, Weights
+from xsp.nn.projection import Activation
 from xsp.nn.tiled import tiled
 
 
@@ -39,4 +40,11 @@ class SwiGLU(Layer):
 
     def term(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
         """Before the sum over tp."""
-        return self.down.term_after(weights, shard.mesh.kernels.swiglu, project(self.up, weights, x_TC, shard), shard)
+        kernels = shard.mesh.kernels
+
+        def backward(dy_TC: Tensor, inputs: Tensors, again: bool) -> tuple[Tensors, Tensor | None]:
+            grad_TC, y_TC = kernels.packed_swiglu_backward(dy_TC, inputs[0], again)
+            return [grad_TC], y_TC
+
+        gate_up = project([self.up], weights, x_TC, shard)
+        return self.down.term_after(weights, Activation(kernels.packed_swiglu_forward, backward), gate_up, shard)

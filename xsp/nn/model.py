@@ -21,11 +21,15 @@ class Memo(dict[str, Any]):
     It also carries the loop's choices of what a layer keeps for backward, and what a layer has to tell the loop.
     """
 
-    def __init__(self, *, keeps_attention: bool = False, mlp_tile: int = 0, balance: float = 0.0) -> None:
+    def __init__(
+        self, *, keeps_attention: bool = False, mlp_tile: int = 0, balance: float = 0.0, loss_scale: float = 1.0
+    ) -> None:
         super().__init__()
         self.keeps_attention, self.mlp_tile = keeps_attention, mlp_tile
         self.balance = balance
         """The weight of one document's expert balance loss."""
+        self.loss_scale = loss_scale
+        """The gradient that backward will bring for the summed loss. The head needs it already in forward."""
         self.losses: list[Tensor] = []
         """Terms for the block to add to the loss. It takes them out."""
         self.loads: dict[str, Ints] = {}

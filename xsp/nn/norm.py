@@ -14,18 +14,18 @@ class RMSNorm(Layer):
         self.weight = Parameter(f"{name}.weight", (width,), ZEROS if centred else ONES, decays=False)
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
+        self._check(x_TC, shard)
+        kernels = shard.mesh.kernels
+        norm = kernels.centred_rms_norm if self.centred else kernels.rms_norm
+        return norm(x_TC, weights[self.weight.name], self.eps)
+
+    def of_sum(
+        self, weights: Weights, x_TC: Tensor, branch_TC: Tensor | None, shard: MeshShard
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of the residual stream `x + branch`, and that stream."""
+        for term_TC in (x_TC,) if branch_TC is None else (x_TC, branch_TC):
+            self._check(term_TC, shard)
+        return shard.mesh.kernels.add_rms_norm(x_TC, branch_TC, weights[self.weight.name], self.eps, self.centred)
+
+    def _check(self, x_TC: Tensor, shard: MeshShard) -> None:
         shard.mesh.axes(self.name, tokens=len(shard), width=self.width).check(x_TC, "tokens width")
-        return self._normed(weights, x_TC, shard)
-
-    def of_heads(self, weights: Weights, x_THD: Tensor, shard: MeshShard) -> Tensor:
-        """The norm of each head by itself."""
-        axes = shard.mesh.axes(self.name, tokens=len(shard), heads=x_THD.shape[1], dim=self.width)
-        rows = axes.reshape(x_THD, "tokens heads dim -> (tokens heads) dim")
-        return axes.reshape(self._normed(weights, rows, shard), "(tokens heads) dim -> tokens heads dim")
-
-    def _normed(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensor:
-        ops, norm, weight_C = shard.mesh.ops, shard.mesh.kernels.rms_norm, weights[self.weight.name]
-        if not self.centred:
-            return norm(x_TC, weight_C, self.eps)
-        # In 16 bits, adding 1 would round most of a small weight away.
-        return ops.cast(norm(ops.cast(x_TC, "float32"), ops.cast(weight_C, "float32") + 1.0, self.eps), ops.dtype(x_TC))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.api.ops import Tensor, Tensors
+from xsp.api.pointwise import rope
 from xsp.comm.mesh import MeshShard
 
 
@@ -21,21 +22,13 @@ class Rotary:
     """Pairs are neighbours. They come out half their span apart, which no product of a query and a key can tell."""
 
     def __call__(self, x_THD: Tensor, shard: MeshShard) -> Tensor:
-        ops, span = shard.mesh.ops, 2 * len(self.frequencies)
-        dim = shard.mesh.axes("rotary", tokens=len(shard)).check(x_THD, "tokens heads dim")["dim"]
-        if dim <= span:
-            return self._turned(x_THD, shard)
-        first_THD, rest_THD = ops.split(x_THD, [span, dim - span], 2)
-        return ops.concat([self._turned(first_THD, shard), rest_THD], 2)
+        shard.mesh.axes("rotary", tokens=len(shard)).check(x_THD, "tokens heads dim")
+        cos_T1D, sin_T1D = self.tables(shard)
+        return rope(shard.mesh.kernels, x_THD, cos_T1D, sin_T1D, self.interleaved, float(self.scale))
 
-    def _turned(self, x_THD: Tensor, shard: MeshShard) -> Tensor:
-        axes = shard.mesh.axes("rotary", pairs=len(self.frequencies), two=2)
-        axes.check(x_THD, "tokens heads (two pairs)")
-        if self.interleaved:
-            x_THD = axes.reshape(x_THD, "tokens heads (pairs two) -> tokens heads (two pairs)")
-        cos_T1D, sin_T1D = shard.derived(self, lambda: self._tables(shard))
-        turned_THD = shard.mesh.kernels.rotary(x_THD, cos_T1D, sin_T1D)
-        return turned_THD if self.scale == 1 else turned_THD * float(self.scale)
+    def tables(self, shard: MeshShard) -> Tensors:
+        """The cosines and sines of the shard's positions, as `Kernels.rotary` takes them."""
+        return shard.derived(self, lambda: self._tables(shard))
 
     def _tables(self, shard: MeshShard) -> Tensors:
         # The product is rounded to float32, as it was when the checkpoints were trained.

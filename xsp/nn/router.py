@@ -35,43 +35,48 @@ class Router(Layer):
         bias = Parameter(f"{name}.e_score_correction_bias", (spec.experts,), ZEROS, trains=False, exact=True)
         self.bias = bias if spec.sigmoid else None
 
-    def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> tuple[Ints, Tensor]:
-        """Each token's experts, on the host, and their shares; both are [tokens, chosen]."""
+    def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> tuple[Tensor, Tensor]:
+        """Each token's top-k experts and their routing weights. Both are [tokens, chosen], and stay on the device."""
         ops, spec = shard.mesh.ops, self.spec
         axes = shard.mesh.axes(self.name, tokens=len(shard), experts=spec.experts, chosen=spec.chosen)
         logits_TE = ops.linear(ops.cast(x_TC, "float32"), ops.cast(weights[self.weight.name], "float32"))
         scores_TE = ops.sigmoid(logits_TE) if spec.sigmoid else ops.softmax(logits_TE)
         if self.name not in memo:  # A recompute's scores may differ in their last bit, and so might its choice.
-            memo[self.name] = self._choose(weights, scores_TE, shard, memo)
+            memo[self.name] = self._choose(weights, scores_TE, shard)
         choices = memo[self.name]
         if memo.balance:
             memo.losses.append(self._imbalance(scores_TE, choices, shard) * (memo.balance / shard.mesh.grid.tp))
-        places = ops.from_numpy((np.arange(len(shard))[:, None] * spec.experts + choices).ravel())
+        places = self._flat(choices, "tokens", np.arange(len(shard)), shard)
         shares = ops.take(axes.reshape(scores_TE, "tokens experts -> (tokens experts)"), places)
         shares_TK = axes.reshape(shares, "(tokens chosen) -> tokens chosen")
         if spec.normalised:
             shares_TK = shares_TK / (ops.sum(shares_TK, 1, keep=True) + 1e-20)
         return choices, shares_TK * spec.scale
 
-    def _choose(self, weights: Weights, scores_TE: Tensor, shard: MeshShard, memo: Memo) -> Ints:
+    def _choose(self, weights: Weights, scores_TE: Tensor, shard: MeshShard) -> Tensor:
         spec = self.spec
         with shard.mesh.ops.no_grad():
             shifted_TE = scores_TE + weights[self.bias.name] if self.bias else scores_TE
-            choices = shard.mesh.kernels.choose_experts(shifted_TE, spec.chosen, spec.groups, spec.chosen_groups)
-        if self.bias:
-            memo.loads[self.bias.name] = np.bincount(choices.ravel(), minlength=spec.experts)
-        return choices
+            return shard.mesh.kernels.top_experts(shifted_TE, spec.chosen, spec.groups, spec.chosen_groups)
 
-    def _imbalance(self, scores_TE: Tensor, choices: Ints, shard: MeshShard) -> Tensor:
+    def _flat(self, choices_TK: Tensor, table: str, rows_T: Ints, shard: MeshShard) -> Tensor:
+        """Each choice as an index into a flattened table with a column for each expert, given each token's row."""
+        ops, experts = shard.mesh.ops, self.spec.experts
+        starts_T1 = shard.derived(("router", table, experts), lambda: ops.from_numpy(rows_T[:, None] * experts))
+        return ops.reshape(choices_TK + starts_T1, [len(shard) * self.spec.chosen])
+
+    def _imbalance(self, scores_TE: Tensor, choices: Tensor, shard: MeshShard) -> Tensor:
         """These tokens' term of the sum, over documents and experts, of the expert's load times its mean share.
 
         A load is 1 if it is even. It is counted over the whole document, whichever ranks hold that.
         """
         ops, experts, lengths = shard.mesh.ops, self.spec.experts, np.diff(shard.bounds)[:, None]
         documents = np.searchsorted(shard.bounds, shard.indices, "right") - 1
-        counts = np.bincount((documents[:, None] * experts + choices).ravel(), minlength=len(lengths) * experts)
-        factors = counts.reshape(len(lengths), experts) * (experts / self.spec.chosen) / lengths**2
-        factors_DE = ops.from_numpy(factors.astype(np.float32))
+        places = self._flat(choices, "documents", documents, shard)
+        ones = ops.zeros(places.shape, "float32") + 1.0
+        counts = ops.index_add(ops.zeros([len(lengths) * experts], "float32"), places, ones)
+        factors_D1 = ops.from_numpy((experts / self.spec.chosen / lengths**2).astype(np.float32))
+        factors_DE = ops.reshape(counts, [len(lengths), experts]) * factors_D1
         if len(lengths):
             factors_DE = shard.mesh.group(SEQUENCE).all_reduce(factors_DE).wait()
         shares_TE = scores_TE / (ops.sum(scores_TE, 1, keep=True) + 1e-20)

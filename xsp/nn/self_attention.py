@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from xsp.api.ops import Tensor
+from xsp.api.pointwise import QKVSpec
 from xsp.comm.mesh import MeshShard
 from xsp.layout.units import Heads, SharedHeads, Units
 from xsp.nn.initial import Initial
@@ -53,24 +54,26 @@ class SelfAttention(Layer):
 
     def __call__(self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: Memo) -> Tensor:
         spec, mesh, joined = self.spec, shard.mesh, shard.joined
-        axes = mesh.axes(
-            self.name, tokens=len(joined), heads=mesh.share(self.heads), kv=mesh.share(self.kv), dim=spec.dim
+        axes = mesh.axes(self.name, tokens=len(joined), heads=mesh.share(self.heads), dim=spec.dim)
+        (qkv_TC,) = project([self.qkv], weights, x_TC, shard)
+        packed = QKVSpec(
+            mesh.share(self.heads),
+            mesh.share(self.kv),
+            spec.dim,
+            spec.gated,
+            spec.qk_norm_eps or 0.0,
+            spec.centred_norms,
+            spec.rotary.interleaved,
+            float(spec.rotary.scale),
         )
-        q, k, v = project(self.qkv, weights, x_TC, shard)
-        if spec.gated:
-            q, gate = mesh.ops.split(axes.reshape(q, "tokens (heads both) -> tokens heads both"), [spec.dim] * 2, 2)
-        q_THD = q if spec.gated else axes.reshape(q, "tokens (heads dim) -> tokens heads dim")
-        k_TKD, v_TKD = (axes.reshape(x, "tokens (kv dim) -> tokens kv dim") for x in (k, v))
-        if self.norms:
-            q_THD, k_TKD = (
-                norm.of_heads(weights, x, joined) for norm, x in zip(self.norms, (q_THD, k_TKD), strict=True)
-            )
-        q_THD, k_TKD = spec.rotary(q_THD, joined), spec.rotary(k_TKD, joined)
+        mesh.axes(self.name, tokens=len(joined), qkv=sum(packed.widths)).check(qkv_TC, "tokens qkv")
+        norms, (cos_T1D, sin_T1D) = [weights[norm.weight.name] for norm in self.norms], spec.rotary.tables(joined)
+        q_THD, k_TKD, v_TKD, *gate = mesh.kernels.qk_norm_rotary(qkv_TC, norms, cos_T1D, sin_T1D, packed)
         results = memo if memo.keeps_attention else None
         out_THD = attend(q_THD, k_TKD, v_TKD, joined, self.name, window=spec.window, results=results)
         flat = "tokens heads dim -> tokens (heads dim)"
         if spec.gated:
             return self.out.after(
-                weights, lambda y, g: axes.reshape(y * mesh.ops.sigmoid(g), flat), (out_THD, gate), shard
+                weights, lambda y, g: axes.reshape(y * mesh.ops.sigmoid(g), flat), (out_THD, *gate), shard
             )
         return self.out(weights, axes.reshape(out_THD, flat), shard)

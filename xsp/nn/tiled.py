@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
 from xsp.layout.segments import blocks_of
+from xsp.nn.flat import leaves_of
 from xsp.nn.parameter import Parameter, Weights
 
 
@@ -20,14 +21,13 @@ def tiled(
 
     The ranks of a tp group make a tile together, so they go through equally many.
     """
-    ops, names = shard.mesh.ops, [parameter.name for parameter in parameters if parameter.trains]
-    frozen = {parameter.name: weights[parameter.name] for parameter in parameters if not parameter.trains}
+    ops, (leaves, weights_of) = shard.mesh.ops, leaves_of(weights, parameters)
     sizes = shard.portion_sizes or [len(shard)]
     tiles = blocks_of(range(max(sizes)), -(-tokens // len(sizes))) or [range(0)]
 
     def on(tile: range) -> Callable[..., Tensors]:
         part = shard.derived(("tile", tile), lambda: shard.part(tile))
-        return lambda x, *tensors: [layer(frozen | dict(zip(names, tensors, strict=True)), x, part)]
+        return lambda x, *tensors: [layer(weights_of(*tensors), x, part)]
 
     def rows(x: Tensor, tile: range) -> Tensor:
         return ops.narrow(x, 0, range(len(shard))[tile.start : tile.stop])
@@ -42,6 +42,6 @@ def tiled(
             dx, *parts = ops.vjp(on(tile), [rows(x, tile), *tensors])[1]([rows(grads[0], tile)])
             dxs.append(dx)
             totals = [ops.accumulate(total, part) for total, part in zip(totals, parts, strict=True)]
-        return [ops.concat(dxs), *(ops.cast(total, ops.dtype(x)) for total in totals)]
+        return [ops.concat(dxs), *map(ops.cast, totals, map(ops.dtype, tensors))]
 
-    return ops.custom_vjp(forward, backward, x_TC, *(weights[name] for name in names))[0]
+    return ops.custom_vjp(forward, backward, x_TC, *leaves)[0]

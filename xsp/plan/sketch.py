@@ -146,7 +146,8 @@ class Sketch:
         """For each micro-batch, and once a step. Only weights and gradients travel beside the work."""
         zero = self.subject.config.parallel.zero
         weights = [entry for entry in entries if entry.lane == Lane.WEIGHTS.value]
-        once = self._travelling([entry for entry in weights if zero < 2 or entry.collective == "all_reduce"])
+        single = ("all_reduce",) if zero == 3 else ("all_reduce", "all_gather")
+        once = self._travelling([entry for entry in weights if zero < 2 or entry.collective in single])
         beside = self._travelling(weights)
         return max(computing + self._travelling(entries) - beside, beside - once), once
 

@@ -40,4 +40,4 @@ def nudge_biases(rate: float, loads: Mapping[str, Ints], biases: Mapping[str, He
     totals = mesh.group(DATA, Lane.WEIGHTS).gather_numbers(np.concatenate(list(loads.values())).tolist()).sum(0)
     for name, load in zip(loads, np.split(totals, np.cumsum([len(own) for own in loads.values()])), strict=False):
         change = mesh.ops.from_numpy((rate * np.sign(load.mean() - load)).astype(np.float32))
-        biases[name].start_setting(biases[name].lend()[name] + change).wait()
+        mesh.ops.add_into(biases[name].views(biases[name].share)[name], change)

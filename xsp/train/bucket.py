@@ -1,6 +1,5 @@
 """A bucket: the gradient and the optimizer state of weights that are held together."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.api.kernels import AdamStep
-from xsp.api.ops import Tensor, Tensors, numpy_dtype
+from xsp.api.ops import Tensor, numpy_dtype
 from xsp.api.transport import Pending
 from xsp.checkpoint.parts import MEAN, SQUARE, WEIGHT, Share
 from xsp.comm.group import Group
@@ -32,9 +31,9 @@ class Bucket:
     def __init__(self, held: Held, read: Read, replicas: Group, ties: Group) -> None:
         self.held, self.replicas, self.ties = held, replicas, ties
         self._ops, self._shares = held.mesh.ops, held.shares
-        self._sum: Tensor | None = None
+        self._terms = 0
         self.gradient: Tensor | None = None
-        """The sum over ranks, for this rank's share."""
+        """The sum over ranks, for this rank's share. It is float32, unless it is a single 16-bit term."""
 
         decaying = sum(piece.size for piece in held.pieces if piece.parameter.decays)
         edge = min(max(decaying - held.own.start, 0), len(held.own))
@@ -59,66 +58,64 @@ class Bucket:
         kinds = {} if self.replicas.index or self.ties.index else {WEIGHT: "master", MEAN: "mean", SQUARE: "square"}
         return [Share(kind, self.held.pieces, self.held.own, partial(values, of)) for kind, of in kinds.items()]
 
-    def add(self, grads: Mapping[str, Tensor]) -> None:
-        """Add one block's gradients from one micro-batch."""
-        ops, held = self._ops, self.held
-        parts = [ops.reshape(grads[piece.name], [piece.size]) for piece in held.pieces]
-        flat = ops.concat(parts + ([ops.zeros([held.padding], held.dtype)] if held.padding else []))
-        self._sum = flat if self._sum is None else ops.accumulate(ops.cast(self._sum, "float32"), flat)
+    def note_term(self) -> None:
+        """One block's backward for one micro-batch has written its gradients."""
+        self._terms += 1
+
+    def forget_gradient(self) -> None:
+        self.gradient, self._terms = None, 0
+        self.held.grads.drop()
 
     @property
     def gradient_size(self) -> int:
         """In bytes, of the terms that wait and of the sum that has arrived."""
-        held = (x for x in (self._sum, self.gradient) if x is not None)
+        held = (x for x in (self.held.grads.values, self.gradient) if x is not None)
         return sum(x.shape[0] * numpy_dtype(self._ops.dtype(x)).itemsize for x in held)
 
     @property
     def travels_narrow(self) -> bool:
-        """What has been added is one 16-bit term, which loses nothing by travelling so and being summed on arrival.
+        """The buffer has one term of 16-bit weights, which is sent in 16 bits and summed in float32 on arrival.
 
         That takes an all-to-all, and between nodes one would load the network more than a ring's reduce-scatter.
         """
         nodes = set(map(self.held.mesh.backend.device.hardware.node_of, self._shares.ranks))
-        return self._shares.size > 1 and len(nodes) == 1 and self._ops.dtype(self._sum) != "float32"
+        return self._shares.size > 1 and len(nodes) == 1 and self._terms == 1 and self.held.dtype != "float32"
 
     def start_sum(self) -> Pending[None]:
-        """Sum what has been added over the ranks that have shares, and add this one's to `gradient`."""
+        """Sum the buffer over the ranks that have shares, and add this one's to `gradient`."""
         ops, group, narrow = self._ops, self._shares, self.travels_narrow
-        own, self._sum = self._sum, None
-        assert own is not None
+        own, self._terms = self.held.grads.take(), 0
         if narrow:
-            sizes = [own.shape[0] // group.size] * group.size
-            return group.all_to_all(own, sizes, sizes).then(lambda terms: self._take(ops.split(terms, sizes)))
-        return group.reduce_scatter(ops.cast(own, "float32")).then(lambda term: self._take([term]))
+            terms = group.all_to_all_even(ops.cast(own, self.held.dtype))
+            return terms.then(
+                lambda rows: self._take(ops.sum_rows(ops.reshape(rows, [group.size, len(self.held.own)])))
+            )
+        return group.reduce_scatter(ops.cast(own, "float32") if group.size > 1 else own).then(self._take)
 
     def start_joining(self, group: Group) -> Pending[None]:
         """Sum `gradient` over the `replicas` or the `ties`."""
+        if group.size > 1:
+            self.gradient = self._ops.cast(self.gradient, "float32")
         return group.all_reduce(self.gradient).then(lambda total: setattr(self, "gradient", total))
 
-    def _take(self, terms: Tensors) -> None:
-        ops = self._ops
-        for term in terms:
-            self.gradient = ops.cast(term, "float32") if self.gradient is None else ops.accumulate(self.gradient, term)
+    def _take(self, term: Tensor) -> None:
+        self.gradient = term if self.gradient is None else self._ops.accumulate(self.gradient, term)
 
     def squared_norm(self) -> Tensor:
         """This rank's term of the gradient's squared norm. Over all ranks, each element counts once."""
-        ops, gradient = self._ops, self.gradient
-        assert gradient is not None
-        return ops.zeros([], "float32") if self.replicas.index or self.ties.index else ops.sum(gradient * gradient, 0)
+        ops = self._ops
+        return ops.zeros([], "float32") if self.replicas.index or self.ties.index else ops.sum_squares(self.gradient)
 
-    def start_update(self, step: AdamStep, scale: float) -> Pending[None]:
-        """Take one AdamW step along `scale` x the gradient, and share the new weights."""
-        ops, gradient, self.gradient = self._ops, self.gradient, None
-        grads = ops.split(gradient, [state.master.shape[0] for state in self._states])
-        for state, grad in zip(self._states, grads, strict=True):
-            state.master, state.mean, state.square = self.held.mesh.kernels.adamw(
-                state.master,
-                grad if scale == 1 else grad * scale,
-                state.mean,
-                state.square,
-                step if state.decays else replace(step, weight_decay=0.0),
+    def update(self, step: AdamStep, scale: float) -> None:
+        """Take one AdamW step along `scale` x the gradient, straight into this rank's share of the weights."""
+        ops, held, sizes = self._ops, self.held, [state.master.shape[0] for state in self._states]
+        grads, self.gradient = ops.split(self.gradient, sizes), None
+        for state, grad, out in zip(self._states, grads, ops.split(held.share, sizes), strict=True):
+            own = step if state.decays else replace(step, weight_decay=0.0)
+            state.master, state.mean, state.square = held.mesh.kernels.adamw_update(
+                state.master, grad, state.mean, state.square, own, scale, out
             )
-        return self.held.start_setting(ops.concat([ops.cast(state.master, self.held.dtype) for state in self._states]))
+        held.changed()
 
     @property
     def master(self) -> Tensor:
@@ -126,5 +123,5 @@ class Bucket:
         return self._ops.concat([state.master for state in self._states])
 
     def gathered(self, share: Tensor) -> dict[str, Tensor]:
-        """The whole bucket by parameter name, given a tensor for this rank's share."""
-        return self.held.views(self._shares.all_gather(share).wait())
+        """The whole bucket in float32 by parameter name, given a tensor for this rank's share."""
+        return self.held.views(self._shares.all_gather(self._ops.cast(share, "float32")).wait())

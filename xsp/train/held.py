@@ -1,82 +1,92 @@
 """Weights that are used together, laid out in one flat tensor that a group of ranks can cut into equal shares."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from xsp.api.ops import Tensor, numpy_dtype
 from xsp.api.transport import Pending
 from xsp.comm.group import Group
 from xsp.comm.mesh import Mesh
+from xsp.nn.flat import Slot
 from xsp.nn.parameter import Piece
+from xsp.train.grad_buffer import GradBuffer
 from xsp.train.loading import Read, load_flat
 
 
 class Held:
-    """If `scattered`, a rank keeps only its share, and the whole exists from `lend` until `take_back`."""
+    """A rank loads and updates only its `share`. The others' are all-gathered in place, just before their next use.
+
+    If `scattered` (ZeRO-3), the whole has storage only from `expect` until `take_back`.
+    """
 
     def __init__(self, pieces: Sequence[Piece], mesh: Mesh, dtype: str, shares: Group, *, scattered: bool) -> None:
-        self.pieces = sorted(pieces, key=lambda piece: not piece.parameter.decays)
+        # Matrices of one width stay in their order, so Q, K and V, or their LoRA factors, form one larger matrix.
+        self.pieces = sorted(pieces, key=lambda piece: (not piece.parameter.decays, piece.shape[1:]))
         self.mesh, self.dtype, self.shares = mesh, dtype, shares
         self._scattered = scattered and shares.size > 1
-        self._sizes = [piece.size for piece in self.pieces]
-        share = -(-sum(self._sizes) // shares.size)
-        self.own = range(share * shares.index, share * (shares.index + 1))
-        self.padding = share * shares.size - sum(self._sizes)
-        self._share: Tensor = None
+        *starts, total = accumulate((piece.size for piece in self.pieces), initial=0)
+        self.slots = {
+            piece.name: Slot(self, start, piece.shape, piece.parameter.trains)
+            for piece, start in zip(self.pieces, starts, strict=True)
+        }
+        share = -(-total // shares.size)
+        self.own, self._length = range(share * shares.index, share * (shares.index + 1)), share * shares.size
+        self.grads = GradBuffer(mesh.ops, self._length, dtype)
+        self.share: Tensor = None
         self._whole: Tensor = None
-        self._views: dict[str, Tensor] = {}
-        self._coming: Pending[Tensor] | None = None
+        self._stale = False
+        self._coming: Pending[None] | None = None
 
     def load(self, read: Read, masters: Sequence[range] = ()) -> list[Tensor]:
         """Take the first values, and give those of the ranges `masters` in float32."""
-        kept = self.own if self._scattered else range(len(self.own) * self.shares.size)
-        wanted = [(kept, self.dtype), *((run, "float32") for run in masters)]
-        values, *wide = load_flat(self.mesh.ops, self.pieces, read, wanted)
+        ops, wanted = self.mesh.ops, [(self.own, self.dtype), *((run, "float32") for run in masters)]
+        self.share, *wide = load_flat(ops, self.pieces, read, wanted)
+        self._whole = self.share if self.shares.size == 1 else ops.empty([self._length], self.dtype)
         if self._scattered:
-            self._share = values
-        else:
-            self._set(values)
+            self.mesh.backend.device.release(self._whole)
+        elif self.shares.size > 1:
+            ops.copy_into(self.values(self.own), self.share)
+            self.share = self.values(self.own)
+        self.changed()
         return wide
 
-    def start_setting(self, share: Tensor) -> Pending[None]:
-        """Take new values, given this rank's share of them."""
-        if self._scattered:
-            self._share = share
-            return Pending.ready(None)
-        self._whole, self._views = None, {}
-        return self.shares.all_gather(share).then(self._set)
+    def values(self, elements: range) -> Tensor:
+        return self.mesh.ops.narrow(self._whole, 0, elements)
 
-    def _set(self, whole: Tensor) -> None:
-        self._whole, self._views = whole, self.views(whole)
+    def grad(self, elements: range) -> tuple[Tensor, bool]:
+        return self.grads.target(elements)
+
+    def changed(self) -> None:
+        """Say that all ranks have written new values into their `share`."""
+        self._stale = self.shares.size > 1
 
     def expect(self) -> None:
-        """Start gathering for the next `lend`."""
-        if self._scattered and not self._coming:
-            self._coming = self.shares.all_gather(self._share)
+        """Start the all-gather for the next `lend`, if one is needed."""
+        if self._stale:
+            if self._scattered:
+                self.mesh.backend.device.reallocate(self._whole, self.mesh.ops)
+            self._coming, self._stale = self.shares.all_gather_into(self._whole, self.share), False
 
-    def lend(self) -> dict[str, Tensor]:
+    def lend(self) -> dict[str, Slot]:
         self.expect()
-        if self._coming:
-            gathered, self._coming = self._coming.wait(), None
-            if self._whole is None:  # The transport's own buffer may be one that cannot be released.
-                self._whole = self.mesh.ops.copy(gathered)
-            else:
-                self.mesh.backend.device.refill(self._whole, gathered)
-            return self.views(self._whole)
-        return self._views
+        if coming := self._coming:
+            self._coming = None
+            coming.wait()
+        return self.slots
 
     def take_back(self) -> None:
         """A graph may still refer to the weights. It finds them again in the same tensor at the next `lend`."""
         if self._scattered:
             self.mesh.backend.device.release(self._whole)
+            self._stale = True
 
     @property
     def size(self) -> int:
-        """Its bytes between loans."""
+        """Its bytes between uses."""
         shares = 1 + self.shares.size * bool(self._coming) if self._scattered else self.shares.size
         return len(self.own) * shares * numpy_dtype(self.dtype).itemsize
 
     def views(self, whole: Tensor) -> dict[str, Tensor]:
         """By parameter name, of any tensor that is laid out like the weights."""
         ops = self.mesh.ops
-        parts = zip(self.pieces, ops.split(whole, [*self._sizes, self.padding]), strict=False)
-        return {piece.name: ops.reshape(part, piece.shape) for piece, part in parts}
+        return {name: ops.reshape(ops.narrow(whole, 0, slot.elements), slot.shape) for name, slot in self.slots.items()}

@@ -1,7 +1,7 @@
 """The weights of this rank's stage and their AdamW, bucket by bucket."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from xsp.api.transport import Pending
 from xsp.checkpoint.parts import WEIGHT, Share
 from xsp.comm.mesh import Lane, Mesh
 from xsp.layout.grid import ALONE, Team
+from xsp.nn.flat import FlatWeights
 from xsp.nn.model import Block, Model
 from xsp.nn.parameter import Piece, Weights
 from xsp.train.bucket import Bucket
@@ -64,11 +65,11 @@ class Optimizer:
         return list(self._first_user)
 
     @contextmanager
-    def lend(self, block: Block, following: Block | None = None) -> Iterator[Weights]:
-        weights = {name: weight for held in self._held[block] for name, weight in held.lend().items()}
+    def lend(self, block: Block, following: Block | None = None) -> Iterator[FlatWeights]:
+        slots = {name: slot for held in self._held[block] for name, slot in held.lend().items()}
         for held in self._held[following] if following else ():
             held.expect()
-        yield weights
+        yield FlatWeights(self._ops, slots)
         for held in self._held[block]:
             held.take_back()
 
@@ -82,7 +83,8 @@ class Optimizer:
         for name, held in self.exact.items():
             mesh, (piece,) = held.mesh, (piece for piece in held.pieces if piece.name == name)
             if any(ranks[0] == mesh.rank for ranks in mesh.grid.groups(piece.team)):
-                shares.append(Share(WEIGHT, [piece], range(piece.size), partial(mesh.ops.to_numpy, held.lend()[name])))
+                values = partial(mesh.ops.to_numpy, held.views(held.share)[name])
+                shares.append(Share(WEIGHT, [piece], range(piece.size), values))
         return shares
 
     def sizes(self) -> dict[str, int]:
@@ -97,19 +99,19 @@ class Optimizer:
     def forget_gradients(self) -> None:
         """Those of a step that made no update."""
         for bucket in self.buckets:
-            bucket.gradient = None
+            bucket.forget_gradient()
 
-    def collect(self, block: Block, grads: Mapping[str, Tensor], *, last: bool) -> None:
+    def collect(self, block: Block, *, last: bool) -> None:
         """In a step's `last` micro-batch, a bucket's sum starts once backward has passed every block that uses it.
 
         A tied weight's terms go one by one if each can go in 16 bits: those are the same bytes, and start sooner.
         From zero 2 up every term goes at once, so that no whole gradient is kept.
         """
         for bucket in self._buckets[block]:
-            bucket.add(grads)
+            bucket.note_term()
             if last and self._first_user[bucket] is block:
                 self._follow(self._completing(bucket))
-            elif self._zero >= 2 or (last and bucket.travels_narrow):
+            elif (self._zero >= 2 and bucket.held.shares.size > 1) or (last and bucket.travels_narrow):
                 self._follow(bucket.start_sum())
 
     def _completing(self, bucket: Bucket) -> Pending[None]:
@@ -126,8 +128,7 @@ class Optimizer:
 
     def update(self, step: AdamStep, scale: float) -> None:
         for bucket in self.buckets:
-            self._follow(bucket.start_update(step, scale))
-        self._follow(Pending.ready(None))
+            bucket.update(step, scale)
 
     def _follow(self, pending: Pending[None]) -> None:
         earlier, self._travelling = self._travelling, pending

@@ -25,7 +25,7 @@ from xsp.nn.parameter import Parameter, Piece, Stored
 from xsp.train.balance import check_balance, nudge_biases, weight_of_a_document
 from xsp.train.bucket import Bucket
 from xsp.train.export import assembled
-from xsp.train.loop import Pass, Thrift
+from xsp.train.loop import LossWeights, Pass, Thrift
 from xsp.train.optimizer import Optimizer
 from xsp.train.pipeline import run_stage
 from xsp.train.sharding import Sharding
@@ -99,10 +99,11 @@ class Trainer:
         balance, self._loads = weight_of_a_document(self._config.moe, micro_batches, mesh), {}
         self.optimizer.forget_gradients()
         shards = [replace(pack.shard(mesh), noise=noise) for pack in micro_batches]
-        start = partial(Pass, self._blocks, self.optimizer, thrift=thrift, balance=balance, loads=self._loads)
-        loss = run_stage(shards, start, self.optimizer, 1 / total_targets, self._model.width)
+        weights = LossWeights(1 / total_targets, balance)
+        start = partial(Pass, self._blocks, self.optimizer, thrift=thrift, loss_weights=weights, loads=self._loads)
+        loss = run_stage(shards, start, self.optimizer, weights.target, self._model.width)
         mesh.record.move("the gradient's norm")
-        terms = [float(ops.report(term)) for term in (loss, self.optimizer.squared_norm())]
+        terms = ops.report(ops.concat([ops.reshape(x, [1]) for x in (loss, self.optimizer.squared_norm())])).tolist()
         summed_loss, squared_norm = mesh.gather_numbers(terms).sum(0).tolist()
         return StepResult(summed_loss / total_targets, math.sqrt(squared_norm))
 
