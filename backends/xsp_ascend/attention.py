@@ -1,27 +1,37 @@
-"""Attention within the limits of CANN's FlashAttentionScore."""
+"""Attention within the limits of CANN's FlashAttentionScore, and the merge of its partial results."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from xsp.api.fused import broken_limit
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor, Tensors
-from xsp.api.padding import fused_width, widened
+from xsp.api.padding import widened
 from xsp.layout.segments import Segments
 from xsp_ascend.calls import MASK_SIZE, AttentionCall, SparseMode, band, batches
+from xsp_ascend.operators import HALVES, Entries, Operators, unsupported
 from xsp_ascend.statistics import Statistics
-
-MOST_MINDSPORE_TOKENS = 2**19
 
 _MOST_DOCUMENTS = 1024
 _MOST_HEADS = 256
 _WIDTH_STEP = 16
 _WIDEST_HEAD = 512
-"""MindSpore's limit. torch_npu documents 768, but one rule keeps the two backends on the same path."""
+"""The limit of the backward operator. The forward one takes 768."""
+
+
+def entries(cann: Operators) -> Entries:
+    fused = _Attention(cann)
+    return {
+        "attention": (fused.forward, lambda kernels, q, k, v, segments, _: fused.reason(kernels.ops, q, v, segments)),
+        "attention_backward": (
+            fused.backward,
+            lambda kernels, dout, q, k, v, out, lse, segments, _: fused.reason(kernels.ops, q, v, segments),
+        ),
+        "merge_attention": (partial(_merge, cann), lambda kernels, total, *_: unsupported(kernels.ops, total)),
+    }
 
 
 class _Batch(NamedTuple):
@@ -31,51 +41,36 @@ class _Batch(NamedTuple):
     statistics: Statistics
 
 
-class AscendAttention(Kernels, ABC):
-    operators: Mapping[str, str]
-    """The framework's name for the operator of each kernel, by the name under which `used` lists that kernel."""
-    most_tokens = 2**20
-    """Queries, or keys, in one call."""
-
-    def __init__(self, ops: Ops) -> None:
-        super().__init__(ops)
+class _Attention:
+    def __init__(self, cann: Operators) -> None:
+        self._cann, self._mask = cann, None
         # Layers share their segments, so a pack's indices go to the device once.
         self._planned: WeakKeyDictionary[Segments, dict[tuple[int, float], list[_Batch]]] = WeakKeyDictionary()
 
-    @abstractmethod
-    def fused_attention(self, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensors:
-        """The output, softmax_max and softmax_sum, in CANN's default layout."""
+    def reason(self, ops: Ops, q_THD: Tensor, v_SKE: Tensor, segments: Segments) -> str:
+        longest = max(np.diff(segments.query_bounds).max(), np.diff(segments.key_bounds).max())
+        limits = {
+            f"the fused operator is not used for {ops.dtype(q_THD)}": ops.dtype(q_THD) in HALVES,
+            f"CANN takes heads of width {_WIDEST_HEAD} at most": max(q_THD.shape[2], v_SKE.shape[2]) <= _WIDEST_HEAD,
+            f"CANN takes {_MOST_HEADS} heads at most": q_THD.shape[1] <= _MOST_HEADS,
+            f"CANN takes documents of {self._cann.most_tokens:,} tokens at most": longest <= self._cann.most_tokens,
+        }
+        return broken_limit(limits)
 
-    @abstractmethod
-    def fused_attention_grad(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        softmax_max: Tensor,
-        softmax_sum: Tensor,
-        call: AttentionCall,
+    def forward(
+        self, kernels: Kernels, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
     ) -> Tensors:
-        """The gradients of Q, K and V."""
-
-    def attention_forward(
-        self, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if not (width := self._fused_width(q_THD, v_SKE, segments)):
-            return super().attention_forward(q_THD, k_SKD, v_SKE, segments, scale)
-        self.ran("attention", self.operators["attention"])
-        outs, lses = [], []
-        for queries, keys, call, statistics in self._batches(segments, q_THD.shape[1], scale):
-            (q,), (k, v) = self._cut(queries, width, q_THD), self._cut(keys, width, k_SKD, v_SKE)
-            out, softmax_max, softmax_sum = self.fused_attention(q, k, v, call)
+        ops, (width, value_width), outs, lses = kernels.ops, _widths(kernels, q_THD, v_SKE), [], []
+        for queries, keys, call, statistics in self._batches(kernels, segments, q_THD.shape[1], scale):
+            qk = _cut(ops, q_THD, queries, width), _cut(ops, k_SKD, keys, width)
+            out, softmax_max, softmax_sum = self._cann.attention(*qk, _cut(ops, v_SKE, keys, value_width), call)
             outs.append(out)
             lses.append(statistics.decode(softmax_max, softmax_sum))
-        return self._join(outs, v_SKE), self.ops.concat(lses)
+        return _join(ops, outs, v_SKE), ops.concat(lses)
 
-    def attention_backward(
+    def backward(
         self,
+        kernels: Kernels,
         dout_THE: Tensor,
         q_THD: Tensor,
         k_SKD: Tensor,
@@ -84,57 +79,62 @@ class AscendAttention(Kernels, ABC):
         lse_TH: Tensor,
         segments: Segments,
         scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if not (width := self._fused_width(q_THD, v_SKE, segments)):
-            return super().attention_backward(dout_THE, q_THD, k_SKD, v_SKE, out_THE, lse_TH, segments, scale)
-        self.ran("attention_backward", self.operators["attention_backward"])
-        grads = []
-        for queries, keys, call, statistics in self._batches(segments, q_THD.shape[1], scale):
-            dout, q, out = self._cut(queries, width, dout_THE, q_THD, out_THE)
-            k, v = self._cut(keys, width, k_SKD, v_SKE)
-            softmax_max, softmax_sum = statistics.encode(self.ops.narrow(lse_TH, 0, queries))
-            grads.append(self.fused_attention_grad(dout, q, k, v, out, softmax_max, softmax_sum, call))
-        dqs, dks, dvs = zip(*grads, strict=True)
-        return self._join(dqs, q_THD), self._join(dks, k_SKD), self._join(dvs, v_SKE)
+    ) -> Tensors:
+        ops, (width, value_width), grads = kernels.ops, _widths(kernels, q_THD, v_SKE), []
+        for queries, keys, call, statistics in self._batches(kernels, segments, q_THD.shape[1], scale):
+            qkv = _cut(ops, q_THD, queries, width), _cut(ops, k_SKD, keys, width), _cut(ops, v_SKE, keys, value_width)
+            dout, out = (_cut(ops, x, queries, value_width) for x in (dout_THE, out_THE))
+            forward = out, *statistics.encode(ops.narrow(lse_TH, 0, queries))
+            grads.append(self._cann.attention_grad(dout, qkv, forward, call))
+        return tuple(map(partial(_join, ops), zip(*grads, strict=True), (q_THD, k_SKD, v_SKE)))
 
-    def _fused_width(self, q: Tensor, v: Tensor, segments: Segments) -> int:
-        return fused_width(self, q, v, _WIDTH_STEP, partial(self._obstacle, q, segments))
-
-    def _obstacle(self, q: Tensor, segments: Segments, width: int) -> str:
-        if self.ops.dtype(q) not in ("bfloat16", "float16"):
-            return f"the fused operator is not used for {self.ops.dtype(q)}"
-        if width > _WIDEST_HEAD:
-            return f"CANN takes heads of width {_WIDEST_HEAD} at most"
-        if q.shape[1] > _MOST_HEADS:
-            return f"CANN takes {_MOST_HEADS} heads at most"
-        if max(np.diff(segments.query_bounds).max(), np.diff(segments.key_bounds).max()) > self.most_tokens:
-            return f"CANN takes documents of {self.most_tokens:,} tokens at most"
-        return ""
-
-    def _batches(self, segments: Segments, heads: int, scale: float) -> list[_Batch]:
-        planned = self._planned.setdefault(segments, {})
+    def _batches(self, kernels: Kernels, segments: Segments, heads: int, scale: float) -> list[_Batch]:
+        planned, tokens = self._planned.setdefault(segments, {}), self._cann.most_tokens
         if (heads, scale) not in planned:
-            cuts = batches(segments, _MOST_DOCUMENTS, self.most_tokens)
-            planned[heads, scale] = [self._batch(*bounds, heads, scale, segments) for bounds in cuts]
+            cuts = batches(segments, _MOST_DOCUMENTS, tokens)
+            planned[heads, scale] = [self._batch(kernels.ops, *bounds, heads, scale, segments) for bounds in cuts]
         if len(planned[heads, scale]) > 1:
-            limits = f"{_MOST_DOCUMENTS:,} documents or {self.most_tokens:,} tokens"
-            self.explain("attention", f"a pack of more than {limits} is split into several calls")
+            limits = f"{_MOST_DOCUMENTS:,} documents or {tokens:,} tokens"
+            kernels.explain("attention", f"a pack of more than {limits} is split into several calls")
         return planned[heads, scale]
 
-    def _batch(self, queries: list[int], keys: list[int], heads: int, scale: float, segments: Segments) -> _Batch:
+    def _batch(
+        self, ops: Ops, queries: list[int], keys: list[int], heads: int, scale: float, segments: Segments
+    ) -> _Batch:
         mode, behind, ahead = band(segments)
         query_ends, key_ends = ([end - bounds[0] for end in bounds[1:]] for bounds in (queries, keys))
+        if self._mask is None and mode is not SparseMode.FULL:
+            self._mask = ops.from_numpy(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.bool_), 1))
         mask = None if mode is SparseMode.FULL else self._mask
         call = AttentionCall(int(heads), float(scale), query_ends, key_ends, mask, int(mode), behind, ahead)
-        statistics = Statistics(self.ops, query_ends, heads)
+        statistics = Statistics(ops, query_ends, heads)
         return _Batch(range(queries[0], queries[-1]), range(keys[0], keys[-1]), call, statistics)
 
-    @cached_property
-    def _mask(self) -> Tensor:
-        return self.ops.from_numpy(np.triu(np.ones((MASK_SIZE, MASK_SIZE), np.bool_), 1))
 
-    def _cut(self, rows: range, width: int, *tensors: Tensor) -> list[Tensor]:
-        return widened(self.ops, width, *(self.ops.narrow(x, 0, rows) for x in tensors))
+def _widths(kernels: Kernels, q_THD: Tensor, v_SKE: Tensor) -> tuple[int, int]:
+    """Those of Q and K, and of V, once padded. The values may be narrower than the keys, but not wider."""
+    dim, value_dim = q_THD.shape[2], v_SKE.shape[2]
+    width, value_width = (int(-(-size // _WIDTH_STEP) * _WIDTH_STEP) for size in (max(dim, value_dim), value_dim))
+    if (width, value_width) != (dim, value_dim):
+        padding = f"heads of width {dim} (values {value_dim}) are padded to {width} (values {value_width})"
+        kernels.explain("attention", padding)
+    return width, value_width
 
-    def _join(self, parts: Tensors, like: Tensor) -> Tensor:
-        return self.ops.concat([self.ops.narrow(part, 2, range(like.shape[2])) for part in parts])
+
+def _cut(ops: Ops, x: Tensor, rows: range, width: int) -> Tensor:
+    return widened(ops, width, ops.narrow(x, 0, rows))[0]
+
+
+def _join(ops: Ops, parts: Tensors, like: Tensor) -> Tensor:
+    return ops.concat([ops.narrow(part, 2, range(like.shape[2])) for part in parts])
+
+
+def _merge(
+    cann: Operators, kernels: Kernels, total_THE: Tensor, total_lse_TH: Tensor, out_THE: Tensor, lse_TH: Tensor
+) -> None:
+    """Not RingAttentionUpdate, which takes both outputs in one dtype, and statistics in place of a log-sum-exp."""
+    ops = kernels.ops
+    share_TH1 = ops.reshape(ops.sigmoid(lse_TH - total_lse_TH), [*lse_TH.shape, 1])
+    cann.lerp_into(total_THE, ops.contiguous(ops.cast(out_THE, "float32")), share_TH1)
+    top_TH = ops.maximum(total_lse_TH, lse_TH)
+    ops.copy_into(total_lse_TH, top_TH + ops.log(ops.exp(total_lse_TH - top_TH) + ops.exp(lse_TH - top_TH)))

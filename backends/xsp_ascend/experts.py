@@ -1,42 +1,86 @@
-"""The experts' products within the limits of CANN's GroupedMatmul."""
+"""The experts' kernels within the limits of CANN's MoeTokenPermute, MoeTokenUnpermute and GroupedMatmul."""
 
-from abc import abstractmethod
+from functools import partial
 
 from xsp.api import fused_routing
-from xsp.api.ops import Tensor
+from xsp.api.fused import NO_GAIN
+from xsp.api.kernels import Kernels
+from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.routing import Permutation
 from xsp.layout.shard import Ints
-from xsp_ascend.kernels import AscendKernels
-
-BY_ROWS, BY_TERMS = 0, 2
-"""CANN's group types: the groups cut the result's rows, or the axis that is summed over."""
+from xsp_ascend.operators import BY_ROWS, BY_TERMS, Entries, Operators, unsupported
 
 _MOST_EXPERTS = 1024
 _MOST_FEATURES = 2**16 - 1
+_MOST_CHOSEN = 512
+_MOST_ROWS = 2**24 - 2
 
 
-class AscendExperts(AscendKernels):
-    groups_by_terms = True
-    """Whether the framework has that group type, which a weight's gradient needs."""
+def entries(cann: Operators) -> Entries:
+    def product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        return cann.grouped_matmul(a, b, ends, BY_ROWS if len(b.shape) == 3 else BY_TERMS)
 
-    @abstractmethod
-    def fused_grouped_matmul(self, a: Tensor, b: Tensor, ends: Tensor, group_type: int) -> Tensor:
-        """A `fused_routing.Product`, with int64 ends. CANN reads from the strides which operand is transposed."""
-
-    def grouped_matmul(self, x_RC: Tensor, weight_EOC: Tensor, counts: Ints) -> Tensor:
-        ops, (experts, *features) = self.ops, weight_EOC.shape
-        limits = {
-            "this release of the framework has no operator for the gradient": self.groups_by_terms,
-            f"CANN takes {_MOST_EXPERTS:,} experts at most": experts <= _MOST_EXPERTS,
-            f"CANN takes {_MOST_FEATURES:,} features at most": max(features) <= _MOST_FEATURES,
-            # With one feature, strides cannot tell a matrix from its transpose.
-            "CANN needs two features or more": min(features) > 1,
-            "input and weight need one dtype": ops.dtype(x_RC) == ops.dtype(weight_EOC),
-        }
-        # CANN takes no list of one group, and for that the portable kernel is one product too.
-        if experts == 1 or not self._takes("grouped_matmul", x_RC, limits):
-            return super().grouped_matmul(x_RC, weight_EOC, counts)
-
-        def product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-            return self.fused_grouped_matmul(a, b, ends, BY_ROWS if len(b.shape) == 3 else BY_TERMS)
-
+    def matmul(kernels: Kernels, x_RC: Tensor, weight_EOC: Tensor, counts: Ints) -> Tensor:
+        ops = kernels.ops
         return fused_routing.grouped_matmul(ops, product, x_RC, weight_EOC, counts, dense=ops.contiguous, index="int64")
+
+    def gradient(kernels: Kernels, out_EOC: Tensor, dy_RO: Tensor, x_RC: Tensor, counts: Ints, add: bool) -> None:
+        ops, dense = kernels.ops, kernels.ops.contiguous
+        fused_routing.weight_gradient(ops, product, out_EOC, dy_RO, x_RC, counts, add, dense=dense, index="int64")
+
+    return {
+        "permute_tokens": (partial(_permute, cann), _routing_reason),
+        "combine_tokens": (partial(_combine, cann), lambda kernels, rows, _, to: _routing_reason(kernels, rows, to)),
+        "grouped_matmul": (matmul, lambda kernels, x, weight, _: _grouped_reason(kernels.ops, x, weight, weight)),
+        "grouped_weight_gradient": (gradient, lambda kernels, out, dy, x, *_: _grouped_reason(kernels.ops, x, dy, out)),
+    }
+
+
+def _grouped_reason(ops: Ops, x_RC: Tensor, factor: Tensor, like_EOC: Tensor) -> str:
+    experts, *features = like_EOC.shape
+    limits = {
+        NO_GAIN: experts > 1,  # CANN takes no list of one group, and the portable kernel is then one matmul too.
+        f"CANN takes {_MOST_EXPERTS:,} experts at most": experts <= _MOST_EXPERTS,
+        f"CANN takes {_MOST_FEATURES:,} features at most": max(features) <= _MOST_FEATURES,
+        # With one feature, strides cannot tell a matrix from its transpose.
+        "CANN needs two features or more": min(features) > 1,
+        "both factors need one dtype": ops.dtype(x_RC) == ops.dtype(factor),
+    }
+    return unsupported(ops, x_RC, limits)
+
+
+def _routing_reason(kernels: Kernels, x: Tensor, permutation: Permutation) -> str:
+    tokens, chosen = permutation.choices_TK.shape
+    limits = {
+        f"CANN takes {_MOST_CHOSEN} experts a token at most": chosen <= _MOST_CHOSEN,
+        f"CANN takes {_MOST_ROWS:,} rows at most": tokens * chosen <= _MOST_ROWS,
+    }
+    return unsupported(kernels.ops, x, limits)
+
+
+def _permute(cann: Operators, kernels: Kernels, x_TC: Tensor, permutation: Permutation) -> Tensor:
+    ops, choices_TK = kernels.ops, kernels.ops.contiguous(permutation.choices_TK)
+
+    def forward(x: Tensor) -> tuple[Tensors, Tensors]:
+        rows_RC, rows_R = cann.permute(ops.contiguous(x), choices_TK)
+        return [rows_RC], [rows_R]
+
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        return [cann.permute_grad(ops.contiguous(grads[0]), choices_TK, saved[0])]
+
+    return ops.custom_vjp(forward, backward, x_TC)[0]
+
+
+def _combine(cann: Operators, kernels: Kernels, rows_RC: Tensor, shares_TK: Tensor, permutation: Permutation) -> Tensor:
+    ops = kernels.ops
+    rows_R = ops.contiguous(ops.reshape(ops.cast(permutation.rows_TK, "int32"), rows_RC.shape[:1]))
+
+    def forward(*inputs: Tensor) -> tuple[Tensors, Tensors]:
+        rows, shares = map(ops.contiguous, inputs)
+        return [cann.unpermute(rows, rows_R, shares)], [rows, shares]
+
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        return cann.unpermute_grad(ops.contiguous(grads[0]), saved[0], rows_R, saved[1])
+
+    # Given float32 shares, MindSpore would widen all the rows, and torch-npu 2.7.1 mistakes their gradient's dtype.
+    return ops.custom_vjp(forward, backward, rows_RC, ops.cast(shares_TK, ops.dtype(rows_RC)))[0]

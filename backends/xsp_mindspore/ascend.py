@@ -16,7 +16,7 @@ from xsp.errors import InputError
 from xsp.layout.hardware import ASCEND_910B
 from xsp.layout.launch import Launch
 from xsp_ascend import cann, hccl
-from xsp_mindspore.ascend_kernels import MindSporeKernels
+from xsp_mindspore.ascend_kernels import ascend_kernels
 from xsp_mindspore.ascend_ops import AscendOps
 from xsp_mindspore.device import MindSporeDevice, warm_up
 from xsp_mindspore.transport import HcclTransport
@@ -42,7 +42,7 @@ def load(launch: Launch) -> Backend:
 
     if MSContext.get_instance().get_ascend_soc_version() in _OLDER_CHIPS:
         return Backend(_NAME, ops, Kernels(ops), _AscendDevice(("float32",)), join, versions)
-    return Backend(_NAME, ops, MindSporeKernels(ops), _AscendDevice(_DTYPES), join, versions)
+    return Backend(_NAME, ops, ascend_kernels(ops), _AscendDevice(_DTYPES), join, versions)
 
 
 class _AscendDevice(MindSporeDevice, Card):

@@ -1,94 +1,95 @@
-"""CANN's fused operators, as MindSpore binds them.
+"""CANN's fused operators, as MindSpore binds them, and the kernels that torch-npu takes from torch instead.
 
 These are the primitives, not the functions of `mindspore.ops`: those give no attention statistics and no gradient
 operators, and MindSpore has announced that it will change `rms_norm` and remove `rotary_position_embedding`.
 """
 
-from functools import lru_cache
 from typing import Any
 
+import mindspore as ms
 from mindspore import mint
-from mindspore.ops.auto_generate import gen_ops_prim as primitives
 
 from xsp.api import fused_routing
-from xsp.api.kernels import AdamStep
-from xsp.api.ops import Tensor, Tensors
-from xsp_ascend.attention import MOST_MINDSPORE_TOKENS
+from xsp.api.fused import NO_GAIN, Fused, Table, chained
+from xsp.api.kernels import AdamStep, Kernels
+from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.routing import Permutation
 from xsp_ascend.calls import AttentionCall
-from xsp_ascend.experts import AscendExperts
-from xsp_ascend.kernels import MINDSPORE_OPERATORS
+from xsp_ascend.kernels import cann_table
+from xsp_ascend.operators import MINDSPORE_NAMES, MOST_MINDSPORE_TOKENS, Operators
+from xsp_mindspore.ascend_ops import primitive
 
 
-class MindSporeKernels(AscendExperts):
-    operators = MINDSPORE_OPERATORS
+def ascend_kernels(ops: Ops) -> Kernels:
+    return Kernels(ops, chained(cann_table(MindSporeOperators()), _OWN))
+
+
+class MindSporeOperators(Operators):
+    names = MINDSPORE_NAMES
     most_tokens = MOST_MINDSPORE_TOKENS
 
-    def fused_attention(self, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensors:
-        attend = _primitive("FlashAttentionScore", **_settings(call))
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, call: AttentionCall) -> Tensors:
+        attend = primitive("FlashAttentionScore", **_settings(call))
         softmax_max, softmax_sum, _, out = attend(q, k, v, attn_mask=call.mask, **_lengths(call))
         return out, softmax_max, softmax_sum
 
-    def fused_attention_grad(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        softmax_max: Tensor,
-        softmax_sum: Tensor,
-        call: AttentionCall,
-    ) -> Tensors:
-        differentiate = _primitive("FlashAttentionScoreGrad", **_settings(call))
-        forward = {"softmax_max": softmax_max, "softmax_sum": softmax_sum, "attention_in": out}
-        dq, dk, dv, _ = differentiate(q, k, v, dout, atten_mask=call.mask, **forward, **_lengths(call))
+    def attention_grad(self, dout: Tensor, qkv: Tensors, forward: Tensors, call: AttentionCall) -> Tensors:
+        differentiate = primitive("FlashAttentionScoreGrad", **_settings(call))
+        results = dict(zip(("attention_in", "softmax_max", "softmax_sum"), forward, strict=True))
+        dq, dk, dv, _ = differentiate(*qkv, dout, atten_mask=call.mask, **results, **_lengths(call))
         return dq, dk, dv
 
-    def fused_rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensors:
-        return tuple(_primitive("RmsNorm", epsilon=eps)(x, weight))
+    def lerp_into(self, total: Tensor, end: Tensor, weight: Tensor) -> None:
+        primitive("InplaceCopy")(total.data, primitive("Lerp")(total, end, weight))
 
-    def fused_rms_norm_grad(self, dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor) -> Tensors:
-        return tuple(_primitive("RmsNormGrad")(dy, x, rstd=rstd, gamma=weight))
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensors:
+        return tuple(primitive("RmsNorm", epsilon=eps)(x, weight))
 
-    def fused_rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return _primitive("RotaryPositionEmbedding")(x, cos, sin, mode=0)
+    def add_rms_norm(self, x: Tensor, branch: Tensor, weight: Tensor, eps: float) -> Tensors:
+        return tuple(primitive("AddRmsNorm")(x, branch, weight, eps))
 
-    def fused_swiglu(self, gate_up: Tensor) -> Tensor:
-        return _primitive("Swiglu")(gate_up, dim=-1)
+    def rms_norm_grad(self, dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor) -> Tensors:
+        return tuple(primitive("RmsNormGrad")(dy, x, rstd=rstd, gamma=weight))
 
-    def fused_swiglu_grad(self, dy: Tensor, gate_up: Tensor) -> Tensor:
-        return _primitive("SwigluGrad")(dy, gate_up, dim=-1)
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return primitive("RotaryPositionEmbedding")(x, cos, sin, mode=0)
 
-    def fused_grouped_matmul(self, a: Tensor, b: Tensor, ends: Tensor, group_type: int) -> Tensor:
-        return _primitive("GmmV2")([a], [b], group_list=ends, group_type=group_type, group_list_type=0)[0]
+    def swiglu(self, gate_up: Tensor, axis: int) -> Tensor:
+        return primitive("Swiglu")(gate_up, dim=axis)
 
-    def top_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Tensor:
-        self.ran("top_experts", self.operators["top_experts"])
+    def swiglu_grad(self, dy: Tensor, gate_up: Tensor, axis: int) -> Tensor:
+        return primitive("SwigluGrad")(dy, gate_up, dim=axis)
 
-        def best(x: Tensor, count: int) -> Tensors:
-            # Where the operator ranks NaN is not documented.
-            finite = mint.nan_to_num(self.ops.contiguous(x), fused_routing.LOWEST)
-            return tuple(_primitive("TopkExt")(finite, int(count), dim=1))
+    def silu(self, x: Tensor) -> Tensor:
+        return primitive("SiLU")(x)
 
-        return fused_routing.top_experts(self.ops, best, scores_TE, chosen, groups, chosen_groups)
+    def silu_grad(self, dy: Tensor, x: Tensor) -> Tensor:
+        return primitive("SiLUGrad")(dy, x)
 
-    def adamw(
-        self, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if not self._takes("adamw", weight, {}):
-            return super().adamw(weight, grad, mean, square, step)
-        weight, grad, mean, square = map(self.ops.contiguous, (weight, grad, mean, square))
-        earlier_steps = self.ops.zeros([1], "float32") + float(step.count - 1)  # The operator counts from 0.
-        numbers = map(float, (step.rate, *step.betas, step.weight_decay, step.eps))
-        # It updates in place. Without AMSGrad it does not read its fourth tensor, but one must be there.
-        _primitive("AdamW")(weight, mean, square, square, grad, earlier_steps, *numbers)
-        return weight, mean, square
+    def depthwise_conv(self, x_1CT: Tensor, taps_C1W: Tensor) -> Tensor:
+        channels, _, taps = taps_C1W.shape
+        return primitive("Conv1DExt")(x_1CT, taps_C1W, stride=(1,), padding=(taps - 1,), dilation=(1,), groups=channels)
 
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return primitive("LogSoftmaxExt")(x, dim=1)
 
-@lru_cache(maxsize=256)
-def _primitive(name: str, **settings: Any) -> Any:
-    """Making one takes longer than calling it."""
-    return getattr(primitives, name)(**settings)
+    def scatter_into(self, target_TV: Tensor, columns_T1: Tensor, values_T1: Tensor) -> None:
+        primitive("InplaceScatterSrc")(target_TV.data, 1, columns_T1, values_T1.data)
+
+    def permute(self, x_TC: Tensor, choices_TK: Tensor) -> Tensors:
+        return tuple(primitive("MoeTokenPermute")(x_TC, choices_TK))
+
+    def permute_grad(self, drows_RC: Tensor, choices_TK: Tensor, rows_R: Tensor) -> Tensor:
+        return primitive("MoeTokenPermuteGrad")(drows_RC, rows_R, num_topk=choices_TK.shape[1])
+
+    def unpermute(self, rows_RC: Tensor, rows_R: Tensor, shares_TK: Tensor) -> Tensor:
+        return primitive("MoeTokenUnpermute")(rows_RC, rows_R, shares_TK)
+
+    def unpermute_grad(self, dy_TC: Tensor, rows_RC: Tensor, rows_R: Tensor, shares_TK: Tensor) -> Tensors:
+        return tuple(primitive("MoeTokenUnpermuteGrad")(rows_RC, dy_TC, rows_R, shares_TK))
+
+    def grouped_matmul(self, a: Tensor, b: Tensor, ends: Tensor, group_type: int) -> Tensor:
+        return primitive("GmmV2")([a], [b], group_list=ends, group_type=group_type, group_list_type=0)[0]
 
 
 def _settings(call: AttentionCall) -> dict[str, Any]:
@@ -107,3 +108,65 @@ def _settings(call: AttentionCall) -> dict[str, Any]:
 
 def _lengths(call: AttentionCall) -> dict[str, tuple[int, ...]]:
     return {"actual_seq_qlen": tuple(call.query_ends), "actual_seq_kvlen": tuple(call.key_ends)}
+
+
+def _top_experts(kernels: Kernels, scores_TE: Tensor, chosen: int, groups: int, chosen_groups: int) -> Tensor:
+    ops = kernels.ops
+
+    def best(x: Tensor, count: int) -> Tensors:
+        # Not `TopkExt`, which does not promise how it breaks a tie. Where NaN ranks is documented for neither.
+        finite = mint.nan_to_num(ops.contiguous(x), fused_routing.LOWEST)
+        ranking = primitive("SortExt")(finite, dim=1, descending=True, stable=True)
+        return [ops.narrow(part, 1, range(count)) for part in ranking]
+
+    return fused_routing.top_experts(ops, best, scores_TE.data, chosen, groups, chosen_groups)
+
+
+def _sort_by_expert(kernels: Kernels, choices_TK: Tensor, experts: int) -> Permutation:
+    # Ascend sorts integers on its slow scalar cores. `bincount` would wait for the device, to learn its result's size.
+    ops, rows, count = kernels.ops, choices_TK.size, primitive("Arange")
+    labels_R, order_R = primitive("SortExt")(ops.reshape(ops.cast(choices_TK, "float32"), [rows]), dim=0, stable=True)
+    rows_R = primitive("InplaceScatterSrc")(ops.empty([rows], "int64"), 0, order_R, count(0, rows, 1, ms.int64))
+    starts = primitive("SearchSorted")(labels_R, count(0, int(experts) + 1, 1, ms.float32))
+    counts_E = ops.narrow(starts, 0, range(1, experts + 1)) - ops.narrow(starts, 0, range(experts))
+    return Permutation(choices_TK, order_R, ops.reshape(rows_R, choices_TK.shape), counts_E)
+
+
+def _adamw(kernels: Kernels, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> Tensors:
+    weight, grad, mean, square = map(kernels.ops.contiguous, (weight, grad, mean, square))
+    earlier_steps = kernels.ops.zeros([1], "float32") + float(step.count - 1)  # The operator counts from 0.
+    numbers = map(float, (step.rate, *step.betas, step.weight_decay, step.eps))
+    # It updates in place. Without AMSGrad it does not read its fourth tensor, but one must be there.
+    primitive("AdamW")(weight, mean, square, square, grad, earlier_steps, *numbers)
+    return weight, mean, square
+
+
+def _adamw_update(
+    kernels: Kernels,
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    step: AdamStep,
+    scale: float,
+    out: Tensor,
+) -> Tensors:
+    """CANN's AdamW has no factor for the gradient, so clipping is a pass of its own."""
+    grad = kernels.ops.cast(grad, "float32")
+    if scale != 1:
+        primitive("InplaceMuls")(grad.data, float(scale))
+    updated = _adamw(kernels, weight, grad, mean, square, step)
+    kernels.ops.copy_into(out, updated[0])
+    return updated
+
+
+def _has_no_elements(kernels: Kernels, x: Tensor, *others: object) -> str:
+    return "" if x.size else NO_GAIN
+
+
+_OWN: Table = {
+    "top_experts": [Fused(MINDSPORE_NAMES["top_experts"], _top_experts)],
+    "sort_by_expert": [Fused(MINDSPORE_NAMES["sort_by_expert"], _sort_by_expert, _has_no_elements)],
+    "adamw": [Fused(MINDSPORE_NAMES["adamw"], _adamw, _has_no_elements)],
+    "adamw_update": [Fused(MINDSPORE_NAMES["adamw_update"], _adamw_update, _has_no_elements)],
+}

@@ -13,7 +13,8 @@ from xsp.api.backend import Backend, NoDeviceError
 from xsp.layout.hardware import ASCEND_910B
 from xsp.layout.launch import Launch
 from xsp_ascend import cann, hccl
-from xsp_npu.kernels import NpuKernels
+from xsp_ascend.ops import CannOps
+from xsp_npu.kernels import SINCE_2_7_1, NpuOperators, npu_kernels
 from xsp_npu.transport import join
 from xsp_torch.device import CardOps, TorchCard, take_card
 
@@ -26,14 +27,19 @@ def load(launch: Launch) -> Backend:
         )
     versions = {"torch": str(torch.__version__), "torch_npu": str(torch_npu.__version__), "cann": _cann_version()}
     cann.require(versions["cann"], "torch-npu")
-    ops = CardOps(take_card("npu", "NPU", launch))
+    ops = NpuOps(take_card("npu", "NPU", launch))
     # Cards before the 910B have neither bfloat16 nor the packed attention.
     if not torch.npu.is_bf16_supported():
         raise NoDeviceError(f"The backend torch-npu needs an Ascend 910B or later, not {torch.npu.get_device_name()}.")
     device = _NpuDevice(("bfloat16", "float32"), ops.device)
-    kernels = NpuKernels(ops)
-    kernels.groups_by_terms = TorchVersion(versions["torch_npu"]) >= "2.7.1"  # Its release candidates are too early.
-    return Backend("torch-npu", ops, kernels, device, partial(join, ops), versions)
+    operators = NpuOperators()
+    if TorchVersion(versions["torch_npu"]) < "2.7.1":  # Its release candidates are too early.
+        operators.missing = SINCE_2_7_1
+    return Backend("torch-npu", ops, npu_kernels(ops, operators), device, partial(join, ops), versions)
+
+
+class NpuOps(CannOps, CardOps):
+    matmul_takes_out = True
 
 
 def _cann_version() -> str:

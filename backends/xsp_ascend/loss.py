@@ -1,0 +1,50 @@
+"""The cross-entropy of 16-bit logits: the loss from a float32 log-softmax, and the gradient from a 16-bit softmax.
+
+CANN's CrossEntropyLoss gives its loss in the dtype of the logits, and its LogSumExp is several passes in float32.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from xsp.api.fused import NO_GAIN
+from xsp.api.kernels import Kernels
+from xsp.api.ops import Tensor, Tensors
+from xsp.api.softmax_loss import Combine
+from xsp.layout.shard import Ints
+from xsp_ascend.operators import HALVES, Entries, Operators, unsupported
+
+
+def entries(cann: Operators) -> Entries:
+    return dict.fromkeys(("softmax_loss", "parallel_softmax_loss"), (partial(_softmax_loss, cann), _reason))
+
+
+def _reason(kernels: Kernels, logits_TV: Tensor, *others: object) -> str:
+    return unsupported(kernels.ops, logits_TV, {NO_GAIN: kernels.ops.dtype(logits_TV) in HALVES})
+
+
+def _softmax_loss(
+    cann: Operators, kernels: Kernels, logits_TV: Tensor, targets_T: Ints, combine: Combine | None = None
+) -> Tensors:
+    ops, (tokens, vocabulary), dtype = kernels.ops, logits_TV.shape, kernels.ops.dtype(logits_TV)
+    held = (targets_T >= 0) & (targets_T < vocabulary)
+    columns = (targets_T * held).astype(np.int64)
+    flat_T, columns_T = ops.split(
+        ops.from_numpy(np.r_[np.arange(tokens) * vocabulary + columns, columns]), [tokens] * 2
+    )
+
+    def at_targets(x_TV: Tensor) -> Tensor:
+        return ops.take(ops.reshape(x_TV, [tokens * vocabulary]), flat_T)
+
+    logits_TV, held_T = ops.contiguous(logits_TV), ops.from_numpy(held.astype(np.float32))
+    log_p_T = at_targets(cann.log_softmax(ops.cast(logits_TV, "float32")))
+    grad_TV = ops.softmax(logits_TV)
+    if combine:
+        own_T = ops.cast(at_targets(logits_TV), "float32") - log_p_T
+        log_share_T = own_T - combine(own_T)
+        log_p_T = log_p_T + log_share_T
+        grad_TV = grad_TV * ops.reshape(ops.cast(ops.exp(log_share_T), dtype), [tokens, 1])
+    # Where the target is likely, 1 subtracted from a 16-bit probability would leave nothing but its rounding.
+    exact_T = ops.cast(ops.exp(log_p_T) - held_T, dtype)
+    cann.scatter_into(grad_TV, ops.reshape(columns_T, [tokens, 1]), ops.reshape(exact_T, [tokens, 1]))
+    return -log_p_T * held_T, grad_TV

@@ -1,0 +1,32 @@
+"""The primitives that both frameworks compose in the same way, because of how CANN runs their usual operators."""
+
+from xsp.api.ops import Ops, Tensor
+
+
+class CannOps(Ops):
+    matmul_takes_out = False
+    """Whether the framework can write a product straight into a tensor of the same dtype."""
+
+    def matmul_into(
+        self,
+        target: Tensor,
+        a: Tensor,
+        b: Tensor,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        alpha: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        """Not `addmm`. On a 910B that is a matmul and an addition too, with casts to float32 around the addition."""
+        if alpha != 1:
+            a, b = (a * alpha, b) if a.shape[0] * a.shape[1] < b.shape[0] * b.shape[1] else (a, b * alpha)
+        if self.matmul_takes_out and not add and self.dtype(target) == self.dtype(a):
+            super().matmul_into(target, a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+        else:
+            product = self.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+            (self.add_into if add else self.copy_into)(target, product)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        """CANN casts all of a sum's input first. Written out, that pass is counted in a dry run."""
+        return Ops.sum_rows(self, x)
