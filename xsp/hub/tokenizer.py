@@ -13,12 +13,12 @@ from xsp.config.text import numbered_lines
 from xsp.errors import InputError
 from xsp.hub.chat import Chat
 from xsp.hub.jsonfile import read_object
+from xsp.hub.tokenizer_api import load_tokenizer
 from xsp.layout.shard import IGNORE
 
 if TYPE_CHECKING:
     from xsp.hub.answers import Answers
 
-_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TEMPLATE_FILE = "chat_template.jinja"
 
 
@@ -26,17 +26,14 @@ class TextEncoder:
     """A tokenizer.json, with the contents of its tokenizer_config.json and of the model's config.json."""
 
     def __init__(self, file: Path, options: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        from tokenizers import Tokenizer
-
         description = read_object(file) | {"truncation": None, "padding": None}
         try:
             if config.get("model_type") == "llama":
                 description |= _class_rules(description, options)
-            self._tokenizer = Tokenizer.from_str(json.dumps(description))
-            self._add_tokens(options.get("added_tokens_decoder") or {})
+            added, split = options.get("added_tokens_decoder") or {}, bool(options.get("split_special_tokens"))
+            self._tokenizer = load_tokenizer(json.dumps(description), added, split)
         except Exception as error:  # tokenizers raises no narrower class
             raise InputError(f"{file} is not a tokenizer that the tokenizers package can load: {error}.") from None
-        self._tokenizer.encode_special_tokens = bool(options.get("split_special_tokens"))
         self.eos_id = self._find_eos(file, options.get("eos_token"), config.get("eos_token_id"))
         self._folder, self._options = file.parent, options
         self._answers: dict[str, Answers] = {}
@@ -51,13 +48,14 @@ class TextEncoder:
             written = template.read_bytes()
         except OSError:
             written = None
-        facts = (__version__, self._tokenizer.to_str(), json.dumps(self._options, sort_keys=True), self.eos_id, written)
+        rules = self._tokenizer.editable.to_str()
+        facts = (__version__, rules, json.dumps(self._options, sort_keys=True), self.eos_id, written)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, whole, with the tokenizer's special tokens and one closing EOS."""
         try:
-            documents = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(list(texts))]
+            documents = self._tokenizer.encode(texts)
         except (TypeError, UnicodeError):
             raise InputError("A text is not valid Unicode: it may hold half a surrogate pair, like \\ud83d.") from None
         return [ids if ids[-1:] == [self.eos_id] else [*ids, self.eos_id] for ids in documents]
@@ -67,13 +65,7 @@ class TextEncoder:
         name = "tool_use" if chat.tools is not None and "tool_use" in self._templates else "default"
         if name not in self._answers:
             self._answers[name] = self._compile(name)
-        text, spans = self._answers[name].find(chat)
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int64)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(len(ids), 2).T
-        trained = np.zeros(len(ids), np.bool_)
-        for start, end in spans:
-            trained |= (ends > start) & (starts < end)
+        ids, trained = self._tokenizer.encode_spans(*self._answers[name].find(chat))
         return ids.tolist(), np.where(trained, ids, IGNORE).tolist()
 
     @cached_property
@@ -99,27 +91,16 @@ class TextEncoder:
                 f"{self._folder}, or give text or input_ids."
             )
         extra = self._options.get("extra_special_tokens")
-        tokens = {"eos_token": self._tokenizer.id_to_token(self.eos_id) or ""}
+        tokens = {"eos_token": self._tokenizer.encoder.id_to_token(self.eos_id) or ""}
         for key, token in {**self._options, **(extra if isinstance(extra, dict) else {})}.items():
             if key.endswith("_token") and isinstance(content := _content(token), str):
                 tokens[key] = content
-        controls = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
+        controls = self._tokenizer.added_tokens.values()
         return Answers(Template(source, str(file), tokens), [tokens["eos_token"], *controls])
-
-    def _add_tokens(self, tokens: Mapping[str, Mapping[str, Any]]) -> None:
-        """Some checkpoints list their newest special tokens in tokenizer_config.json alone."""
-        from tokenizers import AddedToken
-
-        self._tokenizer.add_tokens(
-            [
-                AddedToken(token["content"], **{name: token[name] for name in _TOKEN_OPTIONS if name in token})
-                for _, token in sorted(tokens.items(), key=lambda item: int(item[0]))
-            ]
-        )
 
     def _find_eos(self, file: Path, token: Any, model_ids: Any) -> int:
         if token := _content(token):
-            eos = self._tokenizer.token_to_id(str(token))
+            eos = self._tokenizer.encoder.token_to_id(str(token))
             if eos is None:
                 raise InputError(f"{file} does not have the eos_token {token!r} that tokenizer_config.json names.")
             return int(eos)
