@@ -82,6 +82,8 @@ class TorchCard(TorchDevice, Card):
 
 
 class CardOps(TorchOps):
+    launch_bound = True
+
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
         """Through pinned memory: a copy from any other may make the host wait for the stream, even if not blocking."""
         if not 0 < array.nbytes <= _MOST_PINNED:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from xsp.api import fused_routing
 from xsp.api.backend import Backend, Usage, Work
-from xsp.api.chunkwise import SLAB, DeltaInputs
 from xsp.api.fused import PORTABLE, Fused, Table, chained
 from xsp.api.idle import IDLE_ATTENTION, IdleTransport
 from xsp.api.kernels import Kernels
@@ -19,6 +18,7 @@ from xsp.api.transport import Pending
 from xsp.errors import XspError
 from xsp.layout.launch import Launch
 from xsp.layout.shard import Ints
+from xsp_torch import delta_meta
 from xsp_torch.device import TorchDevice
 from xsp_torch.kernels import ADAMW, POINTWISE
 from xsp_torch.meter import Meter, count_launch, count_work
@@ -29,7 +29,7 @@ def load(launch: Launch, kernels_for: Callable[[Ops], Kernels] | None = None, op
     """By default with torch-cpu's kernels. Portable kernels that would be slow to count get stand-ins."""
     ops = ops or MetaOps("meta")
     kernels = (kernels_for(ops) if kernels_for else Kernels(ops, chained(POINTWISE, ADAMW))).trial()
-    kernels.fused = chained(kernels.fused, IDLE_ATTENTION, _STAND_INS)
+    kernels.fused = chained(kernels.fused, IDLE_ATTENTION, _STAND_INS, delta_meta.table(ops))
     return Backend(
         "torch-shapes",
         ops,
@@ -89,16 +89,6 @@ class MetaOps(TorchOps):
         )
 
 
-def _delta_forward(kernels: Kernels, inputs: DeltaInputs, bounds: Ints, state_HDE: Tensor | None) -> Tensors:
-    v, (tokens, heads, width) = inputs.v_THE, inputs.v_THE.shape
-    states = v.new_empty((-(-tokens // SLAB) + 1, heads, inputs.k_TKD.shape[2], width), dtype=torch.float32)
-    return v.new_empty(v.shape, dtype=v.dtype if state_HDE is None else torch.float32), states
-
-
-def _delta_backward(kernels: Kernels, dout_THE: Tensor, inputs: DeltaInputs, *others: object) -> DeltaInputs:
-    return DeltaInputs(*(x.new_empty(x.shape) for x in inputs))
-
-
 def _count_experts(x_RC: Tensor, outputs: int, counts: Ints) -> None:
     count_work(Work(matmul_flops=2 * x_RC.numel() * outputs, launches=int(np.count_nonzero(counts))))
 
@@ -125,11 +115,9 @@ def _grouped_matmul(kernels: Kernels, x_RC: Tensor, weight_EOC: Tensor, counts: 
 
 
 _STAND_INS: Table = {
-    "delta_rule": [Fused(PORTABLE, _delta_forward)],
-    "delta_rule_backward": [Fused(PORTABLE, _delta_backward)],
     "grouped_matmul": [Fused(PORTABLE, _grouped_matmul)],
     "grouped_weight_gradient": [
         Fused(PORTABLE, lambda _, out, dy, x, counts, add: _count_experts(x, dy.shape[1], counts))
     ],
 }
-"""Each at once, where the portable kernel's calls grow with the length or with the number of experts."""
+"""Each at once, where the portable kernel's calls grow with the number of experts."""

@@ -8,6 +8,7 @@ import pytest
 
 from tests.sequence.recurrent import SPLITS, Convolution, Delta, expected, joined, run_all, shard_of
 from tests.support.equal import assert_close, error
+from xsp.api.chunkwise import Chunkwise
 from xsp.comm.mesh import Mesh
 from xsp.comm.record import Calls
 from xsp.errors import InputError, ShapeError
@@ -39,14 +40,36 @@ CASES = {
 """By sp. The shortest packs leave ranks with less than a halo, or with no token."""
 
 
-@pytest.mark.parametrize("sp", CASES)
-def test_results_and_all_gradients_equal_the_unsplit_definition(ranks, sp):
-    jobs = list(product(CASES[sp], SPLITS[:sp]))
-    errors = {
+def errors_of(ranks, task, cases, sp):
+    jobs = list(product(cases, SPLITS[:sp]))
+    return {
         (case, split.__name__, name): error(found[name], expected(case)[name])
-        for (case, split), found in zip(jobs, joined(ranks(run_all, jobs, sp=sp)), strict=True)
+        for (case, split), found in zip(jobs, joined(ranks(task, jobs, sp=sp)), strict=True)
         for name in case.names
     }
+
+
+@pytest.mark.parametrize("sp", CASES)
+def test_results_and_all_gradients_equal_the_unsplit_definition(ranks, sp):
+    assert {key: size for key, size in errors_of(ranks, run_all, CASES[sp], sp).items() if not size <= 1e-4} == {}
+
+
+def run_as_on_an_accelerator(mesh, jobs):
+    with mock.patch.object(mesh.ops, "launch_bound", True):
+        rule = Chunkwise(mesh.ops)
+    with mock.patch.object(mesh.kernels, "_chunkwise", rule):
+        return run_all(mesh, jobs)
+
+
+@pytest.mark.parametrize(
+    ("sp", "cases"),
+    [
+        (1, [Delta((1,)), Delta((3, 1, 2) * 25), Delta((4000, 300), heads=(2, 2)), STRONG_DECAY, REPEATED_KEYS]),
+        (2, [Delta((70, 300, 9)), Delta((8400,), rate=1e-3), STRONG_DECAY, REPEATED_KEYS]),
+    ],
+)
+def test_the_scan_for_accelerators_equals_the_definition_too(ranks, sp, cases):
+    errors = errors_of(ranks, run_as_on_an_accelerator, cases, sp)
     assert {key: size for key, size in errors.items() if not size <= 1e-4} == {}
 
 

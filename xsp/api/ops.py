@@ -31,6 +31,8 @@ class Ops(ABC):
 
     holds_values = True
     """False on a device of shapes alone."""
+    launch_bound = False
+    """True on an accelerator, where portable kernels spend memory and FLOPs to launch fewer operators."""
 
     # Making and reading tensors.
 

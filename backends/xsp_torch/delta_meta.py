@@ -1,0 +1,62 @@
+"""The portable delta rule on meta tensors, for a dry run.
+
+The real code runs, but a slab of each shape only once. Every other slab repeats that one's launches and peak memory.
+The slabs' bytes and FLOPs are left out of `Work`, as are those of a fused delta rule.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from xsp.api.backend import Usage, Work
+from xsp.api.chunkwise import CHUNK, Chunkwise, DeltaInputs
+from xsp.api.fused import PORTABLE, Fused, Table
+from xsp.api.ops import Ops, Tensor
+from xsp_torch.meter import Meter, count_work
+
+_COSTS: dict[Hashable, tuple[int, int]] = {}
+"""A slab's launches, and the peak bytes of its temporaries."""
+
+
+def table(ops: Ops) -> Table:
+    rule = cache(lambda: _Repeating(ops))
+    return {
+        "delta_rule": [Fused(PORTABLE, lambda _, *given: rule().forward(*given))],
+        "delta_rule_backward": [Fused(PORTABLE, lambda _, *given: rule().backward(*given))],
+    }
+
+
+class _Repeating(Chunkwise):
+    def forward_slab(self, *given: Any) -> Tensor:  # type: ignore[override]
+        return self._repeat(super().forward_slab, *given)
+
+    def backward_slab(self, *given: Any) -> Tensor:  # type: ignore[override]
+        return self._repeat(super().backward_slab, *given)
+
+    def _repeat(
+        self, run: Callable[..., Tensor], inputs: DeltaInputs, rows: range, state_HDE: Tensor, *others: Any
+    ) -> Tensor:
+        if self.ops.launch_bound:
+            self.identity(inputs.k_TKD.shape[2])  # It is uploaded once, and not for every slab.
+        tensors = tree_leaves([inputs, state_HDE, others])
+        chunks = len(rows) // CHUNK, len(rows) % CHUNK > 0
+        key = type(self.ops), self.ops.launch_bound, run.__name__, chunks, *((x.shape[1:], x.dtype) for x in tensors)
+        if key not in _COSTS:
+            _COSTS[key] = _measure(lambda: run(inputs, rows, state_HDE, *others), tensors)
+        launches, peak = _COSTS[key]
+        count_work(Work(launches=launches))
+        torch.empty(peak, dtype=torch.uint8, device="meta")
+        return state_HDE.new_empty(state_HDE.shape)
+
+
+def _measure(run: Callable[[], Tensor], given: list[Tensor]) -> tuple[int, int]:
+    with _disable_current_modes(), Meter(usage := Usage()) as meter:
+        for x in given:
+            meter.count(x)
+        before = usage.live
+        run()
+    return usage.work.launches, usage.peak - before
