@@ -15,7 +15,7 @@ def watched_failures(mesh):
     """The suite's failures, and the methods of the backend's interfaces that it never called."""
     parts = {Ops: mesh.ops, Kernels: mesh.kernels, Communicator: mesh.group(SEQUENCE).communicator}
     names = {name: part for kind, part in parts.items() for name in vars(kind) if name[0] != "_"}
-    bookkeeping = {"ran", "explain", "decline", "trial"}
+    bookkeeping = {"ran", "explain", "decline", "trial", "has_own"}
     unused = {name for name, part in names.items() if callable(getattr(part, name))} - bookkeeping
 
     def watch(name, plain):

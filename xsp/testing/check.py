@@ -66,8 +66,8 @@ def both_ways(
     (found,), pullback = ops.vjp(lambda *xs: [function(*xs)], tensors)
     expect(ops, "the result", found, expected, dtype)
     litter(ops, [grad, *tensors])
-    for number, slope in enumerate(pullback([grad])):
-        expect(ops, f"the gradient of input {number}", slope, _slope(reference, inputs, number, seed), dtype)
+    for number, pair in enumerate(zip(pullback([grad]), slopes(reference, inputs, seed), strict=True)):
+        expect(ops, f"the gradient of input {number}", *pair, dtype)
         require((ops.to_numpy(tensors[number]) == inputs[number]).all(), f"input {number} was overwritten")
 
 
@@ -75,6 +75,11 @@ def litter(ops: Ops, like: Tensors) -> None:
     """Leave freed memory that is not zero, so that a result which was never written shows."""
     garbage = [ops.zeros(x.shape, ops.dtype(x)) + 7.0 for x in like]
     garbage.clear()
+
+
+def slopes(reference: Callable[..., Array], inputs: Sequence[Array], seed: Array) -> list[Array]:
+    """Each input's gradient by central differences, given that of the output."""
+    return [_slope(reference, inputs, number, seed) for number in range(len(inputs))]
 
 
 def _slope(reference: Callable[..., Array], inputs: Sequence[Array], number: int, seed: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Checks of the two kernels of a mixture of experts."""
+"""Checks of the kernels of a mixture of experts."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xsp.comm.mesh import Mesh
-from xsp.testing.check import Array, Check, draw, expect, litter, place, require
+from xsp.testing.check import Array, Check, both_ways, draw, expect, litter, place, require
 
 
 class _Product(NamedTuple):
@@ -36,6 +36,16 @@ _GROUPS = {"no groups": (1, 1), "groups": (4, 2), "all groups": (3, 3), "groups 
 def checks(dtype: str) -> Iterator[Check]:
     for name, case in _PRODUCTS.items():
         yield Check(f"grouped_matmul, {name}", partial(_grouped_matmul, case, dtype))
+        if not case.frozen:
+            yield Check(f"grouped_weight_gradient, {name}", partial(_weight_gradient, case, dtype))
+    for tokens, width, layout in (
+        (5, 16, "contiguous"),
+        (5, 16, "strided"),
+        (2, 5, "contiguous"),
+        (0, 16, "contiguous"),
+    ):
+        name = f"sort_by_expert, permute_tokens and combine_tokens, {tokens} x {width}, {layout}"
+        yield Check(name, partial(_there_and_back, tokens, width, dtype, layout))
     yield Check("grouped_matmul, a released weight", partial(_released_weight, dtype))
     if dtype == "float32":
         for name, groups in _GROUPS.items():
@@ -60,6 +70,45 @@ def _grouped_matmul(case: _Product, dtype: str, mesh: Mesh) -> None:
     for grad in dweight:
         expect(ops, "the weight's gradient", grad, np.einsum("re,ro,rc->eoc", owners, arrays[2], arrays[0]), dtype)
         require(not ops.to_numpy(grad)[counts == 0].any(), "an idle expert's gradient is not zero")
+
+
+def _weight_gradient(case: _Product, dtype: str, mesh: Mesh) -> None:
+    """Written over old values in the inputs' dtype, then written and added in float32, inside a larger buffer."""
+    ops, counts, shape = mesh.ops, np.array(case.counts), (len(case.counts), case.outputs, case.inputs)
+    dy, x = (draw([counts.sum(), width], dtype, seed) for seed, width in enumerate(shape[1:]))
+    grad = np.einsum("re,ro,rc->eoc", np.eye(len(counts)).repeat(counts, 0), dy, x).ravel()
+    for out_dtype, add in ((dtype, False), ("float32", False), ("float32", True)):
+        values = draw([len(grad) + 3], out_dtype, 2)
+        whole = place(ops, values, out_dtype)
+        out = ops.reshape(ops.narrow(whole, 0, range(3, len(values))), shape)
+        dy_RO, x_RC = (place(ops, array, dtype, case.layout) for array in (dy, x))
+        mesh.kernels.grouped_weight_gradient(out, dy_RO, x_RC, counts, add)
+        values[3:] = grad + values[3:] * add
+        expect(ops, f"the {out_dtype} buffer", whole, values, out_dtype, dtype)
+
+
+def _there_and_back(tokens: int, width: int, dtype: str, layout: str, mesh: Mesh) -> None:
+    """The first and the last expert are idle."""
+    ops, kernels = mesh.ops, mesh.kernels
+    choices = draw([tokens, _EXPERTS - 2], "float32", 0).argsort(1)[:, :_CHOSEN] + 1
+    permutation = kernels.sort_by_expert(ops.from_numpy(choices), _EXPERTS)
+    order = np.argsort(choices.ravel(), kind="stable")
+    places = np.argsort(order).reshape(choices.shape)
+    expected = choices, order, places, np.bincount(choices.ravel(), minlength=_EXPERTS)
+    for name, found, values in zip(permutation._fields, permutation, expected, strict=True):
+        expect(ops, name, found, values, "int64", "exact")
+
+    x, rows = (draw([count, width], dtype, seed) for seed, count in enumerate((tokens, len(order))))
+    permute = partial(kernels.permute_tokens, permutation=permutation)
+    both_ways(ops, permute, lambda x: x[order // _CHOSEN], [x], dtype, layout)
+    both_ways(
+        ops,
+        lambda rows, shares: kernels.combine_tokens(rows, ops.cast(shares, "float32"), permutation),
+        lambda rows, shares: np.einsum("tkc,tk->tc", rows[places], shares),
+        [rows, draw(choices.shape, dtype, 2)],
+        dtype,
+        layout,
+    )
 
 
 def _released_weight(dtype: str, mesh: Mesh) -> None:

@@ -1,6 +1,6 @@
-"""Checks of every kernel, inside and outside the limits that vendors' operators have."""
+"""Checks of attention, the delta rule and AdamW, inside and outside the limits that vendors' operators have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from xsp.api.chunkwise import DeltaInputs
 from xsp.api.kernels import AdamStep
-from xsp.api.ops import numpy_dtype
+from xsp.api.ops import Ops, Tensor, Tensors, numpy_dtype
 from xsp.comm.mesh import Mesh
 from xsp.layout.segments import Segments
 from xsp.testing import reference
-from xsp.testing.check import LAYOUTS, Array, Check, both_ways, draw, expect, place
+from xsp.testing.check import LAYOUTS, Array, Check, draw, expect, place
 
 
 class _Attention(NamedTuple):
@@ -79,15 +79,10 @@ def checks(dtype: str) -> Iterator[Check]:
     yield Check("attention_backward of some of the keys", partial(_some_keys, dtype))
     for name, delta in _DELTA.items():
         yield Check(f"delta_rule, {name}", partial(_delta_rule, delta, dtype))
-    variants = [
-        *((layout, 3, 16, layout) for layout in LAYOUTS),
-        ("width 6", 3, 6, "contiguous"),
-        ("empty", 0, 16, "contiguous"),
-    ]
-    for variant, tokens, width, layout in variants:
-        for name, check in {"rms_norm": _rms_norm, "swiglu": _swiglu, "softmax_loss": _softmax_loss}.items():
-            yield Check(f"{name}, {variant}", partial(check, tokens, width, dtype, layout))
-        yield Check(f"rotary, {variant}", partial(_rotary, tokens, width, dtype, layout))
+    for layout in LAYOUTS:
+        yield Check(f"merge_attention, {layout}", partial(_merge_attention, dtype, layout))
+    for grad_dtype in dict.fromkeys([dtype, "float32"]):
+        yield Check(f"adamw_update, a {grad_dtype} gradient", partial(_adamw_update, grad_dtype, dtype))
     if dtype == "float32":
         yield Check("adamw", _adamw)
 
@@ -123,6 +118,22 @@ def _some_keys(dtype: str, mesh: Mesh) -> None:
     expect(ops, "dv", dv, expected["dv"][:9], dtype)
 
 
+def _merge_attention(dtype: str, layout: str, mesh: Mesh) -> None:
+    """Into some rows of the totals. In one row each, either side's weight underflows."""
+    ops, total, out = mesh.ops, draw([7, 2, 6], "float32", 0), draw([5, 2, 6], dtype, 1)
+    total_lse, lse = draw([7, 2], "float32", 2), draw([5, 2], "float32", 3)
+    lse[:2] = [[200.0], [-200.0]]
+    totals = [place(ops, x, "float32") for x in (total, total_lse)]
+    rows = [ops.narrow(x, 0, range(1, 6)) for x in totals]
+    mesh.kernels.merge_attention(rows[0], rows[1], place(ops, out, dtype, layout), place(ops, lse, "float32", layout))
+    merged = np.logaddexp(total_lse[1:6], lse)
+    total[1:6] = total[1:6] * np.exp(total_lse[1:6] - merged)[..., None] + out * np.exp(lse - merged)[..., None]
+    total_lse[1:6] = merged
+    expect(ops, "the output", totals[0], total, "float32")
+    expect(ops, "the log-sum-exp", ops.narrow(totals[1], 0, range(2, 7)), total_lse[2:], "float32")
+    expect(ops, "the largest log-sum-exp", ops.narrow(totals[1], 0, range(2)), total_lse[:2], "float32")
+
+
 def _delta_rule(case: _Delta, dtype: str, mesh: Mesh) -> None:
     ops, bounds, (key_heads, heads), (dim, width) = mesh.ops, np.cumsum([0, *case.lengths]), case.heads, case.dims
     shapes = (key_heads, dim), (key_heads, dim), (heads, width), (heads, width), (heads,), (heads,)
@@ -144,48 +155,30 @@ def _delta_rule(case: _Delta, dtype: str, mesh: Mesh) -> None:
         expect(ops, name, grad, expected[name], own, dtype)
 
 
-def _rms_norm(tokens: int, width: int, dtype: str, layout: str, mesh: Mesh) -> None:
-    def norm(x: Array, weight: Array) -> Array:
-        return np.asarray(x / np.sqrt((x * x).mean(1, keepdims=True) + 0.25) * weight)
-
-    inputs = [draw([tokens, width], dtype, 0), draw([width], dtype, 1)]
-    both_ways(mesh.ops, partial(mesh.kernels.rms_norm, eps=0.25), norm, inputs, dtype, layout)
-
-
-def _swiglu(tokens: int, width: int, dtype: str, layout: str, mesh: Mesh) -> None:
-    inputs = [draw([tokens, width], dtype, seed) for seed in range(2)]
-    both_ways(mesh.ops, mesh.kernels.swiglu, lambda gate, up: gate / (1 + np.exp(-gate)) * up, inputs, dtype, layout)
-
-
-def _rotary(tokens: int, width: int, dtype: str, layout: str, mesh: Mesh) -> None:
-    turns = np.exp(1j * draw([tokens, 1, width // 2], "float32", 1))
-    cos, sin = (place(mesh.ops, np.tile(part, 2), "float32") for part in (turns.real, turns.imag))
-
-    def turned(x: Array) -> Array:
-        pairs = (x[..., : width // 2] + 1j * x[..., width // 2 :]) * turns
-        return np.concatenate([pairs.real, pairs.imag], 2)
-
-    inputs = [draw([tokens, 2, width], dtype, 0)]
-    both_ways(mesh.ops, lambda x: mesh.kernels.rotary(x, cos, sin), turned, inputs, dtype, layout)
-
-
-def _softmax_loss(tokens: int, width: int, dtype: str, layout: str, mesh: Mesh) -> None:
-    logits, targets = draw([tokens, width], dtype, 0) * 4, np.arange(tokens) * 2
-    chosen, p = np.equal.outer(targets, np.arange(width)), reference.softmax(logits)
-    loss, grad = mesh.kernels.softmax_loss(place(mesh.ops, logits, dtype, layout), targets)
-    expect(mesh.ops, "the loss", loss, -np.log(p[chosen]), "float32")
-    expect(mesh.ops, "the gradient", grad, p - chosen, dtype)
-
-
 def _adamw(mesh: Mesh) -> None:
-    ops, first = mesh.ops, draw([37], "float32", 0)
+    _three_steps(mesh.ops, "float32", 1.0, mesh.kernels.adamw)
+
+
+def _adamw_update(grad_dtype: str, dtype: str, mesh: Mesh) -> None:
+    """The weights go to an odd place in a larger buffer, whose other elements must stay."""
+    ops, around = mesh.ops, draw([41], dtype, 9)
+    whole = place(ops, around, dtype)
+    update = partial(mesh.kernels.adamw_update, scale=0.3, out=ops.narrow(whole, 0, range(3, 40)))
+    around[3:40] = ops.to_numpy(ops.cast(_three_steps(ops, grad_dtype, 0.3, update), dtype))
+    expect(ops, "the buffer of weights", whole, around, dtype, "exact" if dtype == "float32" else dtype)
+
+
+def _three_steps(ops: Ops, grad_dtype: str, scale: float, update: Callable[..., Tensors]) -> Tensor:
+    """Gives the last weight."""
+    first = draw([37], "float32", 0)
     weight, mean, square = first, np.zeros(37), np.zeros(37)
-    state = [place(ops, x, "float32") for x in (weight, mean, square)]
+    state: Tensors = [place(ops, x, "float32") for x in (weight, mean, square)]
     for count in (1, 2, 3):
-        grad, step = draw([37], "float32", count), AdamStep(count, 0.1, (0.8, 0.9), 0.05, 0.3)
-        state = list(mesh.kernels.adamw(state[0], place(ops, grad, "float32"), state[1], state[2], step))
-        mean, square = 0.8 * mean + 0.2 * grad, 0.9 * square + 0.1 * grad**2
+        grad, step = draw([37], grad_dtype, count), AdamStep(count, 0.1, (0.8, 0.9), 0.05, 0.3)
+        state = update(state[0], place(ops, grad, grad_dtype), state[1], state[2], step)
+        mean, square = 0.8 * mean + 0.2 * grad * scale, 0.9 * square + 0.1 * (grad * scale) ** 2
         weight = weight * (1 - 0.1 * 0.3) - 0.1 * mean / (1 - 0.8**count) / (np.sqrt(square / (1 - 0.9**count)) + 0.05)
     expect(ops, "the weight's change", state[0] - place(ops, first, "float32"), weight - first, "float32")
     expect(ops, "the mean", state[1], mean, "float32")
     expect(ops, "the mean square", state[2], square, "float32")
+    return state[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xsp.api.ops import Tensor
+from xsp.api.ops import Tensor, numpy_dtype
 from xsp.comm.mesh import Mesh
 from xsp.testing.check import LAYOUTS, Array, Check, both_ways, draw, expect, place, require
 from xsp.testing.reference import softmax
@@ -84,6 +84,10 @@ def checks(dtype: str) -> Iterator[Check]:
         for rows in (len(_ROWS), 0):
             yield Check(f"index_add of {rows} rows, {layout}", partial(_index_add, rows, dtype, layout))
         yield Check(f"accumulate, {layout}", partial(_accumulate, dtype, layout))
+        yield Check(f"sum_squares and sum_rows, {layout}", partial(_wide_sums, dtype, layout))
+        for axis, target_dtype in product((0, 1), dict.fromkeys([dtype, "float32"])):
+            name = f"writing into {('rows', 'columns')[axis]} of {target_dtype}, {layout}"
+            yield Check(name, partial(_in_place, axis, target_dtype, dtype, layout))
     yield Check("scale", partial(_scale, dtype))
     yield Check("from_numpy, to_numpy and zeros", partial(_host_copies, dtype))
     if dtype == "float32":
@@ -114,6 +118,35 @@ def _accumulate(dtype: str, layout: str, mesh: Mesh) -> None:
     expect(ops, "the sum with a product", found, total + a.T @ b, "float32", dtype)
 
 
+def _wide_sums(dtype: str, layout: str, mesh: Mesh) -> None:
+    ops, x = mesh.ops, draw([3, 500], dtype, 0)
+    expect(ops, "the sum of rows", ops.sum_rows(place(ops, x, dtype, layout)), x.sum(0), "float32")
+    expect(ops, "the sum of squares", ops.sum_squares(place(ops, x[0], dtype, layout)), np.sum(x[0] ** 2), "float32")
+
+
+def _in_place(axis: int, target_dtype: str, dtype: str, layout: str, mesh: Mesh) -> None:
+    """Each write goes through a view, and must show in the flat tensor under it and change nothing else."""
+    ops, (x, a, b) = mesh.ops, (draw([4, 4], dtype, seed) for seed in range(3))
+    source, left, right = (place(ops, array, dtype, layout) for array in (x, a, b))
+    writes: dict[str, tuple[Callable[[Tensor], None], Array, bool]] = {
+        "copy_into": (lambda target: ops.copy_into(target, source), x, False),
+        "add_into": (lambda target: ops.add_into(target, source), x, True),
+        "clear": (ops.clear, x * 0, False),
+    }
+    for swap_a, swap_b, alpha, add in product((False, True), (False, True), (1.0, 0.5), (False, True)):
+        write = partial(ops.matmul_into, a=left, b=right, transpose_a=swap_a, transpose_b=swap_b, alpha=alpha, add=add)
+        name = f"matmul_into (transposes {swap_a:d}{swap_b:d}, alpha {alpha}, add {add})"
+        writes[name] = write, (a.T if swap_a else a) @ (b.T if swap_b else b) * alpha, add
+    for name, (run, written, add) in writes.items():
+        values = draw([(7, 4), (4, 7)][axis], target_dtype, 3)
+        flat = ops.empty([values.size], target_dtype)
+        ops.copy_into(flat, place(ops, values.ravel(), target_dtype))
+        run(ops.split(ops.reshape(flat, values.shape), [1, 4, 2], axis)[1])
+        view = np.split(values, [1, 5], axis)[1]
+        view[...] = written + view * add
+        expect(ops, f"the tensor after {name}", flat, values.ravel(), target_dtype, dtype)
+
+
 def _scale(dtype: str, mesh: Mesh) -> None:
     ops, x = mesh.ops, draw([5, 3], dtype, 0)
     expect(ops, "the product", ops.scale(place(ops, x, dtype), ops.zeros([], "float32") + 0.3), x * 0.3, dtype)
@@ -128,6 +161,8 @@ def _host_copies(dtype: str, mesh: Mesh) -> None:
         host[...] = 0
         require(ops.is_tensor(x) and not ops.is_tensor(host), "is_tensor does not tell tensors from arrays")
         expect(ops, "a tensor whose array was then changed", ops.cast(x, dtype), values.T, dtype, "exact")
+        adopted = ops.adopt(values.astype(numpy_dtype(dtype)))
+        expect(ops, "an adopted array", adopted, values, dtype, "exact")
         expect(ops, "zeros", ops.zeros(shape, dtype), np.zeros(shape), dtype, "exact")
     x = place(ops, values, dtype)
     ops.accumulate(ops.copy(x), x)

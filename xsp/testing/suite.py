@@ -3,10 +3,17 @@
 from collections.abc import Iterator
 
 from xsp.comm.mesh import Mesh
-from xsp.testing import autograd, collectives, experts, kernels, ops
+from xsp.testing import autograd, collectives, experts, kernels, ops, pointwise
 from xsp.testing.check import Check, NonconformanceError
 
-_PARTS = {"ops": ops, "autograd": autograd, "kernels": kernels, "experts": experts, "collectives": collectives}
+_PARTS = (
+    ("ops", ops),
+    ("autograd", autograd),
+    ("kernels", kernels),
+    ("kernels", pointwise),
+    ("experts", experts),
+    ("collectives", collectives),
+)
 
 
 def outcomes(mesh: Mesh) -> Iterator[tuple[str, str | None]]:
@@ -25,6 +32,6 @@ def outcomes(mesh: Mesh) -> Iterator[tuple[str, str | None]]:
 def _checks(mesh: Mesh) -> Iterator[Check]:
     """Every check, in each dtype of the device."""
     for dtype in mesh.backend.device.dtypes:
-        for part, module in _PARTS.items():
+        for part, module in _PARTS:
             for check in module.checks(dtype):
                 yield Check(f"{part}: {check.name} ({dtype})", check.run)
