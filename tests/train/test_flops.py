@@ -34,7 +34,7 @@ def counted_without_attention(model, pack):
 def on_zeros(model):
     """A token's FLOPs on the zeros of the block-diagonal B factors, which are no part of the model's FLOPs."""
     neighbours = {"q_proj": 2, "k_proj": 2, "v_proj": 2, "gate_proj": 1, "up_proj": 1}
-    factors = [(name.split(".")[-3], shape) for name, shape in model.shapes.items() if "lora_B" in name]
+    factors = [(name.split(".")[-3], shape) for name, shape in model.trained_shapes.items() if "lora_B" in name]
     return 6 * sum(np.prod(shape) * neighbours.get(layer, 0) for layer, shape in factors)
 
 
