@@ -4,6 +4,7 @@ from xsp.api.ops import Ops, Tensor
 
 
 class CannOps(Ops):
+    launch_bound = True
     matmul_takes_out = False
     """Whether the framework can write a product straight into a tensor of the same dtype."""
 

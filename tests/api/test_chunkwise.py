@@ -8,6 +8,7 @@ from xsp.api.backend import Usage
 from xsp.api.chunkwise import DeltaInputs
 from xsp.api.kernels import Kernels
 from xsp.layout.launch import Launch
+from xsp.train.rehearsal import shapes_backend
 from xsp_torch import shapes
 from xsp_torch.meter import Meter
 from xsp_torch.ops import TorchOps
@@ -68,6 +69,11 @@ def test_an_accelerator_launches_at_most_80_operators_for_512_tokens(lengths):
 def test_a_dry_run_reports_the_operators_that_real_tensors_take(launch_bound, lengths):
     counted = [operators(run) for run in passes(real(TorchOps("cpu"), launch_bound), lengths)]
     assert [usage(run).work.launches for run in passes(dry(launch_bound), lengths)] == counted
+
+
+@pytest.mark.parametrize("like", ["torch-cpu", "torch-npu", "mindspore-ascend"])
+def test_each_backends_dry_run_takes_the_scan_of_its_device(like):
+    assert shapes_backend(like=like).ops.launch_bound == (like != "torch-cpu")
 
 
 def test_a_dry_run_reports_the_peak_memory_of_the_real_code():
