@@ -1,0 +1,178 @@
+"""Attention on torch's FlashAttention operators: version 2 as torch ships it, or 3 or 4 where those are installed.
+
+torch puts a newer version behind the same two operators, for the whole process. What it then supports depends on the
+GPU and on how the package was built, so each kind of call is first tried on a small input.
+"""
+
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch.nn import attention
+
+from xsp.api.fused import Fused, Table, chained
+from xsp.api.kernels import Kernels
+from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.selfcheck import TOLERANCES, relative_error
+from xsp.layout.segments import Segments
+
+_WIDTH_STEP = 8
+"""16 bytes, which is also how every head must be aligned."""
+_WIDEST_HEAD = 256
+_NEWER = {"FA3": ((9,), ("flash_attn_interface",)), "FA4": ((9, 10), ("flash_attn", "cutlass"))}
+"""By torch's name for it, a version's compute capabilities and its packages."""
+
+_LENGTHS: WeakKeyDictionary[Segments, dict[Any, list[Any]]] = WeakKeyDictionary()
+"""Layers share their segments, so a pack's bounds go to the device once."""
+
+
+def flash_table(generation: int) -> Table:
+    """`generation` is the major number of the GPU's compute capability."""
+    newer = [
+        version
+        for version, (generations, packages) in _NEWER.items()
+        if generation in generations and hasattr(attention, "restore_flash_attention_impl")
+        if all(map(find_spec, packages))
+    ]
+    return chained(*(_Flash(version, switches=bool(newer)).table() for version in (*newer, None)))
+
+
+class _Flash:
+    def __init__(self, version: str | None, switches: bool) -> None:
+        """With no `version`, torch's own. Unless it `switches`, it leaves torch's choice alone."""
+        self._version, self._switches = version, switches
+        self._problem = cache(self._try)
+
+    def table(self) -> Table:
+        def backward_reason(kernels: Kernels, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> str:
+            return self._unsupported_reason(kernels, q, k, v, *others[2:])
+
+        suffix = f" with {self._version}" if self._version else ""
+        return {
+            "attention": [Fused(f"_flash_attention_forward{suffix}", self._forward, self._unsupported_reason)],
+            "attention_backward": [Fused(f"_flash_attention_backward{suffix}", self._backward, backward_reason)],
+        }
+
+    def _forward(
+        self, kernels: Kernels, q_THD: Tensor, k_SKD: Tensor, v_SKE: Tensor, segments: Segments, scale: float
+    ) -> Tensors:
+        self._activate()
+        dim, value_dim, width = q_THD.shape[2], v_SKE.shape[2], _width(q_THD, v_SKE)
+        if min(dim, value_dim) < width:
+            kernels.explain("attention", f"heads of width {dim} (values {value_dim}) are padded to {width}")
+        out, lse_HT, *_ = torch.ops.aten._flash_attention_forward(
+            *(_aligned(kernels.ops, width, x) for x in (q_THD, k_SKD, v_SKE)),
+            *_lengths(kernels.ops, segments),
+            dropout_p=0.0,
+            return_debug_mask=False,
+            scale=scale,
+            **_band(segments),
+        )
+        return out[..., :value_dim], lse_HT.T
+
+    def _backward(
+        self,
+        kernels: Kernels,
+        dout_THE: Tensor,
+        q_THD: Tensor,
+        k_SKD: Tensor,
+        v_SKE: Tensor,
+        out_THE: Tensor,
+        lse_TH: Tensor,
+        segments: Segments,
+        scale: float,
+    ) -> Tensors:
+        self._activate()
+        aligned = partial(_aligned, kernels.ops, _width(q_THD, v_SKE))
+        # Version 2's operator would copy a strided output and its gradient itself, unseen by a dry run.
+        dout, out = (aligned(x) if self._version else aligned(x).contiguous() for x in (dout_THE, out_THE))
+        no_dropout = q_THD.new_empty(2, dtype=torch.uint64)
+        dq, dk, dv = torch.ops.aten._flash_attention_backward(
+            *(dout, *map(aligned, (q_THD, k_SKD, v_SKE)), out, lse_TH.T.contiguous()),
+            *_lengths(kernels.ops, segments),
+            dropout_p=0.0,
+            rng_state=no_dropout,
+            unused=no_dropout,
+            scale=scale,
+            **_band(segments),
+        )
+        return dq[..., : q_THD.shape[2]], dk[..., : k_SKD.shape[2]], dv[..., : v_SKE.shape[2]]
+
+    def _activate(self) -> None:
+        if not self._switches or attention.current_flash_attention_impl() == self._version:
+            return
+        if self._version:
+            attention.activate_flash_attention_impl(self._version)
+        else:
+            attention.restore_flash_attention_impl()
+
+    def _unsupported_reason(
+        self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float
+    ) -> str:
+        dtype, width = kernels.ops.dtype(q), _width(q, v)
+        if dtype not in ("bfloat16", "float16"):
+            return f"FlashAttention takes no {dtype}"
+        if width > _WIDEST_HEAD:
+            return f"FlashAttention takes heads of width {_WIDEST_HEAD} at most"
+        if not self._version:
+            return ""
+        band = (None if side is None else min(side, 9) for side in (segments.behind, segments.ahead))
+        if problem := self._problem(kernels.ops, dtype, width, *band, torch.are_deterministic_algorithms_enabled()):
+            kernels.explain("attention", f"{self._version} is not used for heads of width {width}: it {problem}")
+        return problem
+
+    def _try(self, ops: Ops, dtype: str, width: int, behind: int | None, ahead: int | None, deterministic: bool) -> str:
+        """What is wrong with this version, forward or backward, beside version 2. `deterministic` is for the cache."""
+        segments = Segments(np.array([0, 37, 38, 96]), np.array([0, 69, 70, 128]), behind, ahead)
+        kernels, generator = Kernels(ops, logs=False), np.random.default_rng(0)
+        dout, q, k, v = (
+            ops.cast(ops.from_numpy(generator.standard_normal((*shape, width), np.float32)), dtype)
+            for shape in ((96, 4), (96, 4), (128, 2), (128, 2))
+        )
+
+        def results(flash: _Flash) -> Tensors:
+            out, lse = flash._forward(kernels, q, k, v, segments, width**-0.5)
+            grads = flash._backward(kernels, dout, q, k, v, out, lse, segments, width**-0.5)
+            return [ops.to_numpy(x) for x in (out, lse, *grads)]
+
+        expected = results(_Flash(None, switches=True))
+        try:
+            errors = list(map(relative_error, results(self), expected))
+        except Exception as error:  # Each package refuses in its own way.
+            return f"fails ({type(error).__name__}: {error})"
+        return "" if all(error <= TOLERANCES[dtype] for error in errors) else "differs from FlashAttention 2"
+
+
+def _width(q_THD: Tensor, v_SKE: Tensor) -> int:
+    return int(-(-max(q_THD.shape[2], v_SKE.shape[2]) // _WIDTH_STEP) * _WIDTH_STEP)
+
+
+def _aligned(ops: Ops, width: int, x: Tensor) -> Tensor:
+    """With zeros up to `width`, which changes no score and no output. A view of a packed projection is not copied."""
+    x = ops.pad(x, 2, width)
+    *outer, inner = x.stride()
+    if inner == 1 and all(outer) and not any(step % _WIDTH_STEP for step in (*outer, x.storage_offset())):
+        return x
+    return ops.copy(x)
+
+
+def _lengths(ops: Ops, segments: Segments) -> list[Any]:
+    """The cu_seqlens of queries and of keys, then a length that no run of each exceeds."""
+    known = _LENGTHS.setdefault(segments, {})
+    if ops not in known:
+        both = segments.query_bounds, segments.key_bounds
+        queries, keys = (int(np.diff(bounds).max()) for bounds in both)
+        # FlashAttention caps how far a query sees ahead at the keys' length, too near if queries are more.
+        known[ops] = [*(ops.from_numpy(bounds.astype(np.int32)) for bounds in both), queries, max(keys, queries)]
+    return known[ops]
+
+
+def _band(segments: Segments) -> dict[str, Any]:
+    return {
+        "is_causal": segments.ahead == 0,
+        "window_size_left": -1 if segments.behind is None else segments.behind,
+        "window_size_right": -1 if segments.ahead is None else segments.ahead,
+    }
