@@ -15,7 +15,7 @@ from benchmarks.steps import RATE, config_of
 from xsp.api.ops import Tensor
 from xsp.api.transport import Communicator, Pending
 from xsp.comm.mesh import Mesh, init
-from xsp.comm.record import Entry, Listener
+from xsp.comm.record import UNEVEN, Entry, Listener
 from xsp.comm.watch import Watch
 from xsp.commands import rank
 from xsp.errors import XspError
@@ -92,7 +92,7 @@ def _replay(mesh: Mesh, notes: _Notes) -> Callable[[], None]:
         partial(
             getattr(idle[entry.lane, entry.group, entry.ranks], entry.collective),
             mesh.ops.zeros(entry.shape, entry.dtype),
-            *((entry.send, entry.receive) if entry.send else ()),
+            *((entry.send, entry.receive) if entry.collective in UNEVEN else ()),
         )
         for entry in notes.entries
     ]

@@ -56,7 +56,7 @@ def test_a_healthy_job_passes_and_its_settings_are_shown_as_text(start, qwen, tm
     assert "SOCKET_IFNAME" not in out
     assert "warning  NCCL_P2P_DISABLE" in out
     assert "ok       attention_backward, float32" in out
-    assert "ok       all_to_all over sp (activations)" in out.partition("61 tokens in 3 documents")[2]
+    assert "ok       send_recv over sp (activations)" in out.partition("61 tokens in 3 documents")[2]
     assert not (tmp_path / "run").exists()
 
 

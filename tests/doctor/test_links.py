@@ -38,12 +38,12 @@ def test_a_packed_job_with_40_heads_on_3_ranks_is_tried_at_its_own_uneven_sizes(
     subject = Subject.of([*qwen, "parallel.sp=3"], None)
     results = pool.run(faults.job, subject, backend="torch-cpu", sp=3)
     for _, calls, made in results:
-        assert made == {(call.shape, call.send, call.receive) for call in calls if call.collective == "all_to_all"}
+        assert made == {(call.shape, call.send, call.receive) for call in calls if call.send}
         assert any(len(set(receive)) > 1 for _, _, receive in made)
     findings, calls, _ = results[0]
     assert {finding.status for finding in findings} == {"ok"}
     assert len(set(calls)) <= len(findings) < len(calls)
-    assert {finding.name.split()[0] for finding in findings} == {"all_to_all", "reduce_scatter", "all_gather"}
+    assert {finding.name.split()[0] for finding in findings} == {call.collective for call in calls}
 
 
 @pytest.mark.slow
@@ -63,6 +63,6 @@ def test_the_exchanges_follow_the_jobs_attention_settings(qwen, monkeypatch, bac
         model, place = build_model(subject.settings), (subject.grid, 1, "float32")
         real = rehearse(model, subject.config, *place, [subject.pack(1)])
         found = frozenset(attention_calls(model, load_backend(Launch()), *place, subject.pack(1)))
-        assert found == {call for call in real if call.collective == "all_to_all"}
+        assert found == {call for call in real if call.send}
         seen.add(found)
     assert len(seen) == 3

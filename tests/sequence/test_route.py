@@ -1,32 +1,141 @@
+"""Exchanges of any boxes, with all ranks in one process."""
+
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from xsp.api.transport import Pending
 from xsp.layout.shard import early_and_late_split, even_split, indices_of
 from xsp.sequence.boxes import Box
-from xsp.sequence.route import Route
+from xsp.sequence.exchange import Exchange, Field, Routes
+from xsp_torch.ops import TorchOps
+
+SPLITS = [even_split, early_and_late_split]
+
+
+class Unwritten(TorchOps):
+    def empty(self, shape, dtype):
+        return super().empty(shape, dtype).fill_(np.nan)
+
+
+class Replayed:
+    """A group that answers with what the other ranks sent when they last ran. Sending never depends on an answer."""
+
+    def __init__(self, ops, index, size, sent):
+        self.ops, self.index, self.size, self.sent, self.calls = ops, index, size, sent, []
+
+    def all_to_all_even(self, x):
+        return self._call("all_to_all_even", x, *[[x.shape[0] // self.size] * self.size] * 2)
+
+    def all_to_all(self, *given):
+        return self._call("all_to_all", *given)
+
+    def send_recv(self, *given):
+        return self._call("send_recv", *given)
+
+    def _call(self, name, x, send, receive):
+        self.calls.append((name, sum(receive) - receive[self.index]))
+        turn, again = len(self.calls), (len(self.calls), self.index) in self.sent
+        assert sum(send) == x.shape[0]
+        self.sent[turn, self.index] = np.split(self.ops.to_numpy(x).copy(), np.cumsum(send)[:-1])
+        if not again:
+            return Pending.ready(self.ops.zeros([sum(receive), x.shape[1]], "float32"))
+        parts = [self.sent[turn, rank][self.index] for rank in range(self.size)]
+        assert list(map(len, parts)) == receive
+        return Pending.ready(self.ops.from_numpy(np.concatenate(parts)))
+
+
+def check_exchange(ops, fields, wanted, owners, ring=False):
+    """`wanted` has each step's parts for each rank. Gives the collectives that were made."""
+    generator, tokens, sent = np.random.default_rng(0), sum(len(run) for held in owners for run in held), {}
+    whole = {name: generator.integers(1, 999, (tokens, *field)).astype(np.float32) for name, field in fields.items()}
+    totals = {name: np.zeros_like(x) for name, x in whole.items()}
+    for step, ranks in enumerate(wanted):
+        for rank, parts in enumerate(ranks):
+            for name, box in parts:
+                totals[name][np.ix_(*box)] += whole[name][np.ix_(*box)] + rank + step
+
+    def run(rank):
+        group, rows = Replayed(ops, rank, len(owners), sent), indices_of(owners[rank])
+        exchange = Exchange(Routes(SimpleNamespace(ops=ops, group=lambda _: group), owners, ring), fields, wanted, "q")
+        packed = ops.from_numpy(np.hstack([x.reshape(tokens, -1) for x in whole.values()])[rows])
+        flat = ops.split(packed, [heads * dim for heads, dim in fields.values()], 1)
+        local = {name: ops.reshape(x, [len(rows), *fields[name]]) for name, x in zip(fields, flat, strict=True)}
+        fetched, collector = list(exchange.fetch(local)), exchange.collector("float32")
+        for step, ranks in enumerate(wanted):
+            grads = {(name, box): whole[name][np.ix_(*box)] + rank + step for name, box in ranks[rank]}
+            collector.send(step, {part: ops.from_numpy(x) for part, x in grads.items()})
+        return fetched, collector.finish(), group.calls
+
+    for rank in range(len(owners)):
+        run(rank)
+    names = set()
+    for rank, held in enumerate(owners):
+        fetched, collected, calls = run(rank)
+        cells, cell = 0, np.gcd.reduce([field.dim for field in fields.values()])
+        for parts, ranks in zip(fetched, wanted, strict=True):
+            assert list(parts) == list(ranks[rank])
+            needed = {name: np.zeros(x.shape, bool) for name, x in whole.items()}
+            for (name, box), x in parts.items():
+                np.testing.assert_array_equal(ops.to_numpy(x), whole[name][np.ix_(*box)])
+                needed[name][np.ix_(*box)] = True
+            cells += sum(np.delete(x, indices_of(held), 0).sum() for x in needed.values()) // cell
+        assert sum(received for _, received in calls[: len(calls) // 2]) == cells, "no cell is sent twice"
+        for name, x in collected.items():
+            np.testing.assert_array_equal(ops.to_numpy(x), totals[name][indices_of(held)])
+        names.add(tuple(name for name, _ in calls))
+    (agreed,) = names
+    return set(agreed)
 
 
 def ranges(size):
-    return st.tuples(st.integers(0, size), st.integers(0, size)).map(lambda ends: range(min(ends), max(ends)))
+    return st.lists(st.integers(0, size), min_size=2, max_size=2, unique=True).map(lambda ends: range(*sorted(ends)))
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=100)
 @given(
-    st.lists(st.lists(st.builds(Box, ranges(12), ranges(7)), max_size=4), min_size=1, max_size=5),
-    st.sampled_from([even_split, early_and_late_split]),
+    st.lists(
+        st.lists(st.tuples(st.sampled_from("qv"), st.builds(Box, ranges(12), ranges(4))), max_size=4, unique=True),
+        min_size=1,
+        max_size=7,
+    ),
+    st.sampled_from(SPLITS),
+    st.booleans(),
+    st.booleans(),
 )
-def test_a_route_brings_each_rank_its_boxes_and_sends_no_cell_twice_or_to_its_owner(wanted, split):
-    matrix, owners = np.arange(84).reshape(12, 7), split(12, len(wanted))
-    routes = [Route.of(wanted, owners, 7, rank) for rank in range(len(wanted))]
-    picked = [
-        np.split(matrix[indices_of(held)].ravel()[route.picks], np.cumsum(route.send))
-        for held, route in zip(owners, routes, strict=True)
-    ]
-    for rank, route in enumerate(routes):
-        assert route.receive == [len(parts[rank]) for parts in picked]
-        assert route.send[rank] == 0
-        pool = np.concatenate([*(parts[rank] for parts in picked), picked[rank][-1]])
-        cells = [cell for box in wanted[rank] for cell in matrix[np.ix_(*box)].ravel()]
-        assert pool[route.places].tolist() == cells
-        assert sorted(pool) == sorted(set(cells))
+def test_each_rank_gets_any_boxes_and_their_gradients_add_up_at_the_owners(wanted, split, ring, own_first):
+    owners = split(12, len(wanted))
+    own = [[(name, Box(run, range(4))) for name in "qv" for run in held if run] for held in owners]
+    steps = [own, wanted] if own_first else [wanted, own]
+    check_exchange(Unwritten("cpu"), {"q": Field(4, 3), "v": Field(4, 2)}, steps, owners, ring)
+
+
+def ulysses(ranks, tokens, heads, kv_heads, waves):
+    def parts(rank, wave):
+        count, kv = heads // ranks // waves, rank * kv_heads // ranks
+        start, keys = (rank * waves + wave) * count, range(kv, kv + max(kv_heads // ranks, 1))
+        boxes = {"q": range(start, start + count)} | ({} if wave else {"k": keys, "v": keys})
+        return [(name, Box(range(tokens), columns)) for name, columns in boxes.items()]
+
+    fields = {"q": Field(heads, 6), "k": Field(kv_heads, 6), "v": Field(kv_heads, 4)}
+    return fields, [[parts(rank, wave) for rank in range(ranks)] for wave in range(waves)]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "waves", "collective"),
+    [(8, 8, 8, 1, "all_to_all_even"), (11, 16, 2, 2, "all_to_all"), (3, 4, 1, 1, "all_to_all")],
+)
+def test_evenly_spaced_peers_are_served_by_strided_copies(mesh, split, tokens, heads, kv_heads, waves, collective):
+    assert check_exchange(mesh.ops, *ulysses(4, tokens, heads, kv_heads, waves), split(tokens, 4)) == {collective}
+
+
+def test_many_peers_out_of_order_are_served_by_gathers():
+    check_exchange(Unwritten("cpu"), *ulysses(12, 29, 12, 3, 1), early_and_late_split(29, 12))
+
+
+def test_two_ranks_send_and_receive():
+    assert check_exchange(Unwritten("cpu"), *ulysses(2, 8, 4, 2, 1), even_split(8, 2)) == {"send_recv"}

@@ -1,18 +1,21 @@
 """What attention sends, and when."""
 
 import math
+from collections import Counter
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import xsp
 from tests.support.attention import SLOW_LINKS
+from xsp.api.backend import Usage
 from xsp.comm.mesh import Mesh
 from xsp.comm.record import Calls
 from xsp.layout.grid import SEQUENCE, Grid
 from xsp.layout.hardware import A100, ASCEND_910B, CPU
 from xsp.layout.launch import Launch
-from xsp_torch import shapes
+from xsp_torch import meter, shapes
 
 DIM = 128
 every_hardware = pytest.mark.parametrize("hardware", [A100, ASCEND_910B, CPU], ids=["A100", "910B", "CPU"])
@@ -34,6 +37,10 @@ def rehearse(lengths, heads, kv_heads, grid, rank, hardware, watch=None):
     pullback(outputs)
     assert {call.dtype for call in calls} <= {"bfloat16"}
     return forward, calls[len(forward) :]
+
+
+def from_others(call, rank):
+    return sum(call.receive) - call.receive[rank]
 
 
 def times_fewer_than_ulysses(lengths, heads, kv_heads, hardware):
@@ -68,12 +75,12 @@ def test_documents_that_lie_inside_one_shard_do_not_move():
 def test_ulysses_sends_q_k_and_v_in_one_all_to_all_with_only_the_kv_head_that_a_rank_uses():
     for rank in range(8):
         inputs, outputs = rehearse([64], 32, 2, Grid(sp=8, attention="ulysses"), rank, A100)[0]
-        assert (sum(inputs.receive), sum(outputs.receive)) == (56 * (4 + 1 + 1), 8 * 28)
+        assert (from_others(inputs, rank), from_others(outputs, rank)) == (56 * (4 + 1 + 1), 8 * 28)
 
 
 def test_waves_of_query_heads_bring_their_kv_head_once():
     forward, _ = rehearse([64], 32, 2, Grid(sp=8, attention="ulysses"), 0, SLOW_LINKS)
-    assert sorted(sum(call.receive) for call in forward) == [56] * 7 + [56 * 3]
+    assert sorted(from_others(call, 0) for call in forward) == [56] * 7 + [56 * 3]
 
 
 def test_in_a_ring_keys_come_from_one_rank_at_a_time_both_ways():
@@ -103,15 +110,60 @@ def test_the_next_exchange_is_in_flight_during_all_but_the_last_kernel_call(opti
     assert not flying
 
 
-def test_a_rings_indices_on_the_device_shrink_with_sp():
-    def uploaded(sp):
-        sizes = []
+def counted(monkeypatch, heads, kv_heads, grid):
+    """The operators that run in one rank's attention, both ways, and their work. The inputs' own fills are left out."""
+    usage, operators, add_work = Usage(), Counter(), meter._add_work
 
-        def watch(mesh):
-            plain = mesh.ops.from_numpy
-            mesh.ops.from_numpy = lambda array: sizes.append(array.size) or plain(array)
+    def note(work, name, *call):
+        before = work.launches
+        add_work(work, name, *call)
+        operators[name] += work.launches - before
 
-        rehearse([4096], 8, 2, Grid(sp=sp, ring=sp), 1, A100, watch)
-        return sum(sizes)
+    with ExitStack() as stack, monkeypatch.context() as patch:
+        patch.setattr(meter, "_add_work", note)
+        rehearse([32768], heads, kv_heads, grid, 1, A100, lambda _: stack.enter_context(meter.Meter(usage)))
+    return +operators, usage.work
 
-    assert uploaded(16) <= 0.3 * uploaded(4)
+
+def test_ulysses_packs_and_unpacks_in_at_most_one_pass_each(monkeypatch):
+    operators, work = counted(monkeypatch, 32, 8, Grid(sp=8, attention="ulysses"))
+    assert set(operators) == {"copy_"}
+    assert work.launches <= 12
+    exchanged = 2 * 4096 * (32 + 8 + 8 + 32) * DIM * 2
+    # A pass reads and writes. On the side of the heads, only dQ, dK and dV are copied.
+    assert work.other_bytes <= 1.31 * 2 * exchanged
+
+
+@pytest.mark.parametrize("options", [{}, {"ring": 2}, {"attention": "ring"}], ids=str)
+@pytest.mark.parametrize("kv_heads", [2, 8])
+def test_no_plan_scatters_or_joins_its_sums(monkeypatch, kv_heads, options):
+    operators, _ = counted(monkeypatch, 32, kv_heads, Grid(sp=8, **options))
+    assert operators["copy_"]
+    assert not {"index_add", "index_add_", "cat"} & set(operators)
+
+
+def test_a_ring_fills_nothing_with_zeros(monkeypatch):
+    operators, _ = counted(monkeypatch, 32, 8, Grid(sp=8, attention="ring"))
+    assert operators["add_"]
+    assert not {"zeros", "zero_", "fill_"} & set(operators)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "collective"),
+    [
+        (4096, {"attention": "ulysses"}, "all_to_all_even"),
+        (4097, {"attention": "ulysses"}, "all_to_all"),
+        (4097, {"attention": "ring"}, "send_recv"),
+    ],
+)
+def test_all_ranks_choose_the_same_collective_whatever_their_own_counts(tokens, options, collective):
+    for rank in range(4):
+        forward, backward = rehearse([tokens], 8, 4, Grid(sp=4, **options), rank, A100)
+        assert {call.collective for call in forward + backward} == {collective}
+
+
+def test_a_ring_needs_no_indices_on_the_device():
+    def watch(mesh):
+        mesh.ops.from_numpy = lambda array: pytest.fail(f"{array.shape} was uploaded")
+
+    assert rehearse([4096], 8, 2, Grid(sp=16, ring=16), 1, A100, watch)[0]

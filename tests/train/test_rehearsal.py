@@ -14,10 +14,10 @@ from xsp.train.families import FAMILIES, build_model
 @pytest.mark.parametrize("family", FAMILIES.builtin)
 def test_every_family_steps_on_shapes_alone_and_its_ranks_calls_match(family):
     ranks = [calls(small(family), Grid(sp=3), rank, "train.recompute=full") for rank in range(3)]
-    assert {call.collective for call in ranks[0]} - {"send_recv"} == {"all_to_all", "reduce_scatter", "all_gather"}
+    assert {call.collective for call in ranks[0]} == {"send_recv", "reduce_scatter", "all_gather"}
     for together in zip(*ranks, strict=True):
         assert len({(call.collective, call.team, call.lane, call.dtype, call.shape[1:]) for call in together}) == 1
-        if together[0].collective == "all_to_all":
+        if together[0].send:
             assert list(zip(*(call.send for call in together), strict=True)) == [call.receive for call in together]
 
 
@@ -28,7 +28,7 @@ def real_calls(mesh, folder):
         return lambda x, *counts: found.append((name, tuple(x.shape), *map(tuple, counts))) or plain(x, *counts)
 
     for communicator in {group.communicator for group in mesh.groups.values()} - {None}:
-        for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+        for name in ("all_reduce", "all_gather", "reduce_scatter", "send_recv"):
             setattr(communicator, name, noting(name, getattr(communicator, name)))
     jobs.train(mesh, folder, [[BATCHES]], 1e-3, export=False)
     return list(found)

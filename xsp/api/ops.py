@@ -135,7 +135,7 @@ class Ops(ABC):
         return self.sum(wide * wide, 0)
 
     def sum_rows(self, x: Tensor) -> Tensor:
-        """The sum of a matrix's few rows, added and given in float32. Not differentiable."""
+        """The sum over a short first axis, added and given in float32. Not differentiable."""
         return self.sum(self.cast(x, "float32"), 0)
 
     def scale(self, x: Tensor, factor: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ class Ops(ABC):
     # contiguous tensor gave, and the source is cast to its dtype.
 
     def copy_into(self, target: Tensor, source: Tensor) -> None:
-        """Both have one shape. A graph that saved the target finds the new values, as ZeRO-3 needs."""
+        """The source broadcasts. A graph that saved the target finds the new values, as ZeRO-3 needs."""
         target[...] = self.cast(source, self.dtype(target))
 
     def add_into(self, target: Tensor, source: Tensor) -> None:

@@ -13,10 +13,10 @@ from xsp.errors import InputError, ShapeError
 from xsp.layout.grid import SEQUENCE
 from xsp.sequence.cost import HeadShape, Planner
 from xsp.sequence.dtypes import common_dtype
-from xsp.sequence.exchange import Part
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan
 from xsp.sequence.planned import Planned
+from xsp.sequence.route import Part
 
 
 class Attended(NamedTuple):

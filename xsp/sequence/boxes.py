@@ -24,6 +24,15 @@ def within(part: range, whole: range) -> range:
     return range(part.start - whole.start, part.stop - whole.start)
 
 
+def rows_in(tokens: range, held: Sequence[range]) -> range:
+    """Where the `tokens` that lie in the rising ranges `held` stand, once those are laid end to end."""
+    start = stop = 0
+    for run in held:
+        start += min(max(tokens.start - run.start, 0), len(run))
+        stop += min(max(tokens.stop - run.start, 0), len(run))
+    return range(start, stop)
+
+
 def united(parts: Iterable[range]) -> list[range]:
     """The same numbers in as few ranges as can be, rising."""
     found: list[range] = []

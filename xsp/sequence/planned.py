@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from xsp.api.axes import Axes
+from xsp.api.kernels import Kernels
 from xsp.api.ops import Ops, Tensor
 from xsp.comm.mesh import Mesh
 from xsp.layout.shard import Ownership
+from xsp.sequence.blocks import window
 from xsp.sequence.boxes import Box, within
 from xsp.sequence.cost import HeadShape
-from xsp.sequence.exchange import Exchange, Field, Part, Parts, Routes
+from xsp.sequence.exchange import Exchange, Field, Parts, Routes, float32_copy
 from xsp.sequence.mask import Mask
 from xsp.sequence.plan import Plan
 from xsp.sequence.resident import Resident
+from xsp.sequence.route import Part
 from xsp.sequence.steps import Boxes, Call, steps_of
 
 Carrier = Exchange | Resident
@@ -26,12 +28,8 @@ class Planned:
     """
 
     def __init__(self, mesh: Mesh, owners: Ownership, mask: Mask, shape: HeadShape, plan: Plan) -> None:
-        self._ops, self._kernels, self._rank, self._routes = (
-            mesh.ops,
-            mesh.kernels,
-            mesh.index("sp"),
-            Routes(mesh, owners),
-        )
+        self._ops, self._kernels, self._rank = mesh.ops, mesh.kernels, mesh.index("sp")
+        self._routes = Routes(mesh, owners, plan.streamed)
         self._all_steps = steps_of(plan, mask, owners)
         self._steps = self._all_steps[self._rank]
         self._segments = {call: mask.segments(call.queries, call.keys) for step in self._steps for call in step.calls}
@@ -56,14 +54,15 @@ class Planned:
 
     def forward(self, local: Mapping[str, Tensor], scale: float) -> tuple[Tensor, Parts]:
         """This rank's output, and the parts to keep for `backward`."""
-        ops, dtype = self._ops, self._ops.dtype(local["q"])
-        (outputs,) = (carrier.collector(dtype, dtype) for carrier in self._outputs)
+        ops, kernels, dtype = self._ops, self._kernels, self._ops.dtype(local["q"])
+        (outputs,) = (carrier.collector(dtype) for carrier in self._outputs)
         held: Parts = {}
         for number, closed in enumerate(self._fetching(self._inputs, local, held)):
             for call in self._steps[number].calls:
                 q, k, v = (_rows(ops, held, name, call) for name in ("q", "k", "v"))
-                _merge(ops, held, call, *self._kernels.attention_forward(q, k, v, self._segments[call], scale))
-            held |= {part: ops.cast(held[part], dtype) for part in _parts(("out",), closed)}
+                _merge(kernels, held, call, *kernels.attention_forward(q, k, v, self._segments[call], scale))
+            if "out" in self._kept:
+                held |= {part: ops.cast(held[part], dtype) for part in _parts(("out",), closed)}
             outputs.send(number, held)
             for part in _parts(self.local_names, closed):
                 del held[part]
@@ -72,7 +71,7 @@ class Planned:
     def backward(self, local: Mapping[str, Tensor], kept: Parts, scale: float) -> list[Tensor]:
         """The gradients of this rank's q, k and v, given its dout and its `local_names`."""
         ops, held, (inputs, outputs) = self._ops, dict(kept), self.backward_carriers
-        collectors = [carrier.collector(ops.dtype(local["dout"]), "float32") for carrier in outputs]
+        collectors = [carrier.collector(ops.dtype(local["dout"])) for carrier in outputs]
         grads: Parts = {}
         for number, closed in enumerate(self._fetching(inputs, local, held)):
             for call in self._steps[number].calls:
@@ -110,7 +109,7 @@ class Planned:
             carriers.append(Resident(self._ops, held, staying, wanted(list(staying), self._rank)))
         if moving := {name: self._fields[name] for name in names if name not in self._staying}:
             ranks = [wanted(list(moving), rank) for rank in range(len(self._all_steps))]
-            carriers.append(Exchange(self._routes, moving, list(zip(*ranks, strict=True))))
+            carriers.append(Exchange(self._routes, moving, list(zip(*ranks, strict=True)), self._kept))
         return carriers
 
 
@@ -126,35 +125,32 @@ def _place(name: str, call: Call) -> tuple[Box, range]:
 
 def _rows(ops: Ops, held: Parts, name: str, call: Call) -> Tensor:
     box, rows = _place(name, call)
-    return ops.narrow(held[name, box], 0, rows)
+    return window(ops, held[name, box], rows)
 
 
-def _around(ops: Ops, whole: Tensor, rows: range, middle: Tensor) -> Tensor:
-    """`whole` with `middle` in place of its `rows`."""
-    before, after = range(rows.start), range(rows.stop, whole.shape[0])
-    return ops.concat([x for x in (ops.narrow(whole, 0, before), middle, ops.narrow(whole, 0, after)) if x.shape[0]])
+def _running(ops: Ops, totals: Parts, name: str, call: Call) -> Tensor:
+    """A call's rows of a box's total, to be written in place. From its second term on, a total is float32."""
+    total = totals[part := (name, _place(name, call)[0])]
+    totals[part] = ops.contiguous(total) if ops.dtype(total) == "float32" else float32_copy(ops, total)
+    return _rows(ops, totals, name, call)
 
 
-def _merge(ops: Ops, held: Parts, call: Call, out_THE: Tensor, lse_TH: Tensor) -> None:
-    """Take one more block of keys into a box's output, in float32."""
-    box, rows = _place("out", call)
-    if ("out", box) in held:
-        held["out", box] = ops.cast(held["out", box], "float32")
-        old_THE, old_TH = _rows(ops, held, "out", call), _rows(ops, held, "lse", call)
-        share_TH1 = Axes(ops, "attention").reshape(ops.sigmoid(lse_TH - old_TH), "tokens heads -> tokens heads ()")
-        out_THE = _around(ops, held["out", box], rows, old_THE + (ops.cast(out_THE, "float32") - old_THE) * share_TH1)
-        top_TH = ops.maximum(old_TH, lse_TH)
-        total_TH = ops.exp(old_TH - top_TH) + ops.exp(lse_TH - top_TH)
-        lse_TH = _around(ops, held["lse", box], rows, top_TH + ops.log(total_TH))
-    held["out", box], held["lse", box] = out_THE, lse_TH
+def _merge(kernels: Kernels, held: Parts, call: Call, out_THE: Tensor, lse_TH: Tensor) -> None:
+    """Take one more block of keys into a box's output."""
+    if ("out", call.query_box) in held:
+        total_THE, total_lse_TH = (_running(kernels.ops, held, name, call) for name in ("out", "lse"))
+        kernels.merge_attention(total_THE, total_lse_TH, out_THE, lse_TH)
+    else:
+        held["out", call.query_box], held["lse", call.query_box] = out_THE, lse_TH
 
 
 def _add(ops: Ops, grads: Parts, name: str, call: Call, grad: Tensor) -> None:
-    """Add a call's gradient to its box's, in float32 once there are two."""
+    """Add a call's gradient to its box's."""
     box, rows = _place(name, call)
     if (name, box) in grads:
-        total = ops.cast(grads[name, box], "float32")
-        grad = _around(ops, total, rows, ops.narrow(total, 0, rows) + ops.cast(grad, "float32"))
+        ops.add_into(_running(ops, grads, name, call), grad)
     elif len(rows) < len(box.tokens):
-        grad = _around(ops, ops.zeros([len(box.tokens), *grad.shape[1:]], ops.dtype(grad)), rows, grad)
-    grads[name, box] = grad
+        grads[name, box] = ops.zeros([len(box.tokens), *grad.shape[1:]], ops.dtype(grad))
+        ops.copy_into(_rows(ops, grads, name, call), grad)
+    else:
+        grads[name, box] = grad

@@ -1,11 +1,12 @@
-"""Fields that stay with their owners. It answers like an exchange, but with views and no copy."""
+"""Fields that stay with their owners. It answers like an exchange, but fetches views."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 
 from xsp.api.ops import Ops, Tensor
-from xsp.sequence.boxes import Box
-from xsp.sequence.exchange import Field, Part, Parts
+from xsp.sequence.blocks import window
+from xsp.sequence.boxes import Box, rows_in
+from xsp.sequence.exchange import Field, Parts
+from xsp.sequence.route import Part
 
 
 class Resident:
@@ -17,32 +18,32 @@ class Resident:
         self.ops, self.held, self.fields, self.parts = ops, held, fields, parts
 
     def fetch(self, local: Mapping[str, Tensor]) -> Iterator[Parts]:
-        return ({(name, box): self._view(local[name], box) for name, box in parts} for parts in self.parts)
+        return ({(name, box): self.view(local[name], box) for name, box in parts} for parts in self.parts)
 
-    def collector(self, dtype: str, total_dtype: str) -> "Assembler":
+    def collector(self, dtype: str) -> "Assembler":
         return Assembler(self, dtype)
 
-    def _view(self, x: Tensor, box: Box) -> Tensor:
-        before = sum(len(range(part.start, min(part.stop, box.tokens.start))) for part in self.held)
-        return self.ops.narrow(self.ops.narrow(x, 0, range(before, before + len(box.tokens))), 1, box.columns)
+    def view(self, x: Tensor, box: Box) -> Tensor:
+        return window(self.ops, x, rows_in(box.tokens, self.held), box.columns)
 
 
 class Assembler:
     def __init__(self, resident: Resident, dtype: str) -> None:
-        self._resident, self._dtype = resident, dtype
-        self._found: Parts = {}
+        self._resident, self._ops, self._dtype = resident, resident.ops, dtype
+        self._shapes = {name: (sum(map(len, resident.held)), *field) for name, field in resident.fields.items()}
+        self._totals: dict[str, Tensor] = {}
 
     def send(self, step: int, found: Parts) -> None:
-        self._found |= {part: self._resident.ops.cast(found[part], self._dtype) for part in self._resident.parts[step]}
+        for name, box in self._resident.parts[step]:
+            if tuple((x := found[name, box]).shape) == self._shapes[name]:
+                self._totals[name] = self._ops.cast(x, self._dtype)
+            else:
+                self._ops.copy_into(self._resident.view(self._total(name), box), x)
 
     def finish(self) -> dict[str, Tensor]:
-        return {name: self._joined(name, field) for name, field in self._resident.fields.items()}
+        return {name: self._total(name) for name in self._shapes}
 
-    def _joined(self, name: str, field: Field) -> Tensor:
-        ops = self._resident.ops
-        boxes = sorted((box for of, box in self._found if of == name), key=lambda b: (b.tokens.start, b.columns.start))
-        rows = [
-            ops.concat([self._found.pop((name, box)) for box in row], 1)
-            for _, row in groupby(boxes, key=lambda box: box.tokens)
-        ]
-        return ops.concat(rows or [ops.zeros([0, *field], self._dtype)])
+    def _total(self, name: str) -> Tensor:
+        if name not in self._totals:
+            self._totals[name] = self._ops.empty(self._shapes[name], self._dtype)
+        return self._totals[name]
