@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from xsp.api.ops import Tensor, Tensors
+from xsp.api.pointwise import halves
 from xsp.comm.collectives import gather_over_tp, sum_over_tp
 from xsp.comm.dispatch import Dispatch
 from xsp.comm.mesh import MeshShard
@@ -30,7 +31,7 @@ class ExpertLinear(Layer):
         return [self.name.replace(EACH, str(expert)) for expert in range(self.matrix.shape[0])]
 
     def adapt(self, rank: int, alpha: float, dropout: float) -> None:
-        (experts, outputs, inputs), matrix = self.matrix.shape, replace(self.matrix, trains=True)
+        (experts, outputs, inputs), matrix = self.matrix.shape, replace(self.matrix, trains=True, packed_as="")
         down = replace(matrix, name=f"{self.name}.lora_A.weight", shape=(experts, rank, inputs))
         up = replace(matrix, name=f"{self.name}.lora_B.weight", shape=(experts, outputs, rank))
         self.factors = [
@@ -40,16 +41,21 @@ class ExpertLinear(Layer):
         self.scale = alpha / rank
 
     def __call__(self, weights: Weights, x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
-        y_RC = _grouped_linear(weights, self.matrix, x_RC, counts, shard)
+        return self.with_lora(
+            weights, x_RC, _grouped_linear(weights, [self.matrix], x_RC, counts, shard), counts, shard
+        )
+
+    def with_lora(self, weights: Weights, x_RC: Tensor, y_RO: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
+        """The output, given the matrix's term `y`."""
         if not self.factors:
-            return y_RC
-        low_RC = _grouped_linear(weights, self.factors[0], x_RC, counts, shard) * self.scale
-        return y_RC + _grouped_linear(weights, self.factors[1], low_RC, counts, shard)
+            return y_RO
+        low_RC = _grouped_linear(weights, self.factors[:1], x_RC, counts, shard) * self.scale
+        return y_RO + _grouped_linear(weights, self.factors[1:], low_RC, counts, shard)
 
 
-def _grouped_linear(weights: Weights, parameter: Parameter, x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
+def _grouped_linear(weights: Weights, packed: list[Parameter], x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
     ops, kernels = shard.mesh.ops, shard.mesh.kernels
-    matrix = Matrix.of(ops, weights, [parameter])
+    matrix = Matrix.packed(ops, weights, packed)
     y_RO = kernels.grouped_matmul(x_RC, matrix.values(), counts)
     if not (matrix.direct and matrix.inputs):
         return y_RO
@@ -72,6 +78,7 @@ class MixtureOfExperts(Layer):
         experts, features = Heads(spec.experts, "experts"), Units(inner, "features of an expert")
         inward = Parameter("", (spec.experts, inner, width), initial, units=features, axis=1, experts=experts)
         outward = replace(inward, shape=(spec.experts, width, inner), axis=2)
+        inward = replace(inward, packed_as=f"{name}.experts.gate_up_proj")
         self.gate, self.up, self.down = (
             ExpertLinear(f"{name}.experts.{EACH}.{of}_proj", matrix)
             for of, matrix in (("gate", inward), ("up", inward), ("down", outward))
@@ -91,6 +98,18 @@ class MixtureOfExperts(Layer):
         dispatch: Dispatch = memo[self.name]
         if self.router.bias:
             memo.loads[self.router.bias.name] = dispatch.loads
-        rows_RC = dispatch.there(x_TC)
-        halves = [linear(weights, rows_RC, dispatch.counts, shard) for linear in (self.gate, self.up)]
-        return dispatch.back(self.down(weights, shard.mesh.kernels.swiglu(*halves), dispatch.counts, shard), shares_TK)
+        inner_RC = self._inner(weights, dispatch.there(x_TC), dispatch.counts, shard)
+        return dispatch.back(self.down(weights, inner_RC, dispatch.counts, shard), shares_TK)
+
+    def _inner(self, weights: Weights, x_RC: Tensor, counts: Ints, shard: MeshShard) -> Tensor:
+        """SwiGLU of the gate and up projections, which are one grouped matmul."""
+        ops, kernels, linears = shard.mesh.ops, shard.mesh.kernels, (self.gate, self.up)
+        gate_up_RC = _grouped_linear(weights, [linear.matrix for linear in linears], x_RC, counts, shard)
+        if self.gate.factors or self.up.factors:
+            parts = zip(linears, halves(ops, gate_up_RC), strict=True)
+            return kernels.swiglu(*(linear.with_lora(weights, x_RC, y_RO, counts, shard) for linear, y_RO in parts))
+        return ops.custom_vjp(
+            lambda x: ([kernels.packed_swiglu_forward(x)], [x]),
+            lambda saved, grads: kernels.packed_swiglu_backward(grads[0], saved[0], False)[:1],
+            gate_up_RC,
+        )[0]

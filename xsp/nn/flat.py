@@ -29,10 +29,17 @@ class Slot(NamedTuple):
     start: int
     shape: tuple[int, ...]
     trains: bool
+    outputs: range | None = None
+    """If given, the weight is only this part of the second axis, as experts' gates are of their packed gate/up."""
 
     @property
     def elements(self) -> range:
         return range(self.start, self.start + math.prod(self.shape))
+
+    def view(self, ops: Ops, elements: Tensor) -> Tensor:
+        """The weight's place in a flat tensor of the slot's `elements`."""
+        whole = ops.reshape(elements, self.shape)
+        return whole if self.outputs is None else ops.narrow(whole, 1, self.outputs)
 
 
 Write = Callable[[Tensor, bool, range], None]
@@ -88,6 +95,13 @@ class Matrix:
             return _FlatMatrix(weights, [weights.slots[parameter.name] for parameter in parameters])
         return Matrix(ops, [weights[parameter.name] for parameter in parameters])
 
+    @staticmethod
+    def packed(ops: Ops, weights: Weights, parameters: Sequence[Parameter]) -> "Matrix":
+        """Experts' weights, joined along their outputs. They must be all that have one `packed_as`, or a single one."""
+        if isinstance(weights, FlatWeights):
+            return _FlatMatrix(weights, [weights.slots[parameters[0].name]._replace(outputs=None)])
+        return Matrix(ops, [ops.concat([weights[parameter.name] for parameter in parameters], 1)])
+
     def values(self) -> Tensor:
         """A view, unless the parts lie apart. Call it again in backward: ZeRO-3 could not free a copy that is kept."""
         return self.ops.concat(self._tensors)
@@ -131,11 +145,13 @@ class _FlatMatrix(Matrix):
         self.inputs = [weights.anchor] if learns else []
 
     def values(self) -> Tensor:
-        return self.ops.concat([self.ops.reshape(slot.flat.values(slot.elements), slot.shape) for slot in self._slots])
+        return self.ops.concat([slot.view(self.ops, slot.flat.values(slot.elements)) for slot in self._slots])
 
     def gradients(self, write: Write) -> Tensors:
         first = 0
         for slot in self._slots if self.inputs else ():
             target, add = slot.flat.grad(slot.elements)
-            write(self.ops.reshape(target, slot.shape), add, range(first, first := first + slot.shape[0]))
+            if slot.outputs is not None and not add:  # The other parts now count as written too.
+                self.ops.clear(target)
+            write(slot.view(self.ops, target), add, range(first, first := first + slot.shape[0]))
         return [self.ops.empty([0], "float32") for _ in self.inputs]

@@ -56,6 +56,8 @@ class Parameter:
     """If given, ep divides the first axis, and a checkpoint has a tensor for each of its entries."""
     exact: bool = False
     """It stays in float32, whatever the compute dtype."""
+    packed_as: str = ""
+    """Parameters of experts with the same name here are interleaved by expert, so that one matmul serves them all."""
 
     def in_parts(self, parts: Sequence[Units]) -> list["Parameter"]:
         """A parameter for each run of rows. tp divides each by itself, and they may differ in who holds copies."""

@@ -46,7 +46,7 @@ class Bucket:
     def restore(self, mean: Read, square: Read) -> None:
         wanted = [(run, "float32") for run in self._runs.values()]
         for kind, read in {"mean": mean, "square": square}.items():
-            for state, values in zip(self._states, load_flat(self._ops, self.held.pieces, read, wanted), strict=True):
+            for state, values in zip(self._states, load_flat(self._ops, self.held.layout, read, wanted), strict=True):
                 setattr(state, kind, values)
 
     def shares(self) -> list[Share]:
@@ -56,7 +56,7 @@ class Bucket:
             return np.concatenate([self._ops.to_numpy(getattr(state, kind)) for state in self._states])
 
         kinds = {} if self.replicas.index or self.ties.index else {WEIGHT: "master", MEAN: "mean", SQUARE: "square"}
-        return [Share(kind, self.held.pieces, self.held.own, partial(values, of)) for kind, of in kinds.items()]
+        return [Share(kind, self.held.layout, self.held.own, partial(values, of)) for kind, of in kinds.items()]
 
     def note_term(self) -> None:
         """One block's backward for one micro-batch has written its gradients."""

@@ -1,7 +1,8 @@
 """Weights that are used together, laid out in one flat tensor that a group of ranks can cut into equal shares."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
+from itertools import groupby
 
 from xsp.api.ops import Tensor, numpy_dtype
 from xsp.api.transport import Pending
@@ -24,11 +25,12 @@ class Held:
         self.pieces = sorted(pieces, key=lambda piece: (not piece.parameter.decays, piece.shape[1:]))
         self.mesh, self.dtype, self.shares = mesh, dtype, shares
         self._scattered = scattered and shares.size > 1
-        *starts, total = accumulate((piece.size for piece in self.pieces), initial=0)
-        self.slots = {
-            piece.name: Slot(self, start, piece.shape, piece.parameter.trains)
-            for piece, start in zip(self.pieces, starts, strict=True)
-        }
+        self.slots: dict[str, Slot] = {}
+        self.layout: list[Piece] = []
+        """The pieces as they follow each other in the flat tensor. Packed ones are cut into a piece for each expert."""
+        total = 0
+        for _, together in groupby(self.pieces, lambda piece: piece.parameter.packed_as or piece.name):
+            total = self._place(list(together), total)
         share = -(-total // shares.size)
         self.own, self._length = range(share * shares.index, share * (shares.index + 1)), share * shares.size
         self.grads = GradBuffer(mesh.ops, self._length, dtype)
@@ -37,10 +39,25 @@ class Held:
         self._stale = False
         self._coming: Pending[None] | None = None
 
+    def _place(self, pieces: Sequence[Piece], start: int) -> int:
+        """Lay out one piece, or several that are packed together. Gives the place after them."""
+        first = pieces[0]
+        if len(pieces) == 1:
+            self.slots[first.name] = Slot(self, start, first.shape, first.parameter.trains)
+            self.layout.append(first)
+            return start + first.size
+        experts, outputs, inputs = first.shape
+        for number, piece in enumerate(pieces):
+            own = range(number * outputs, (number + 1) * outputs)
+            shape = experts, len(pieces) * outputs, inputs
+            self.slots[piece.name] = Slot(self, start, shape, piece.parameter.trains, own)
+        self.layout += [replace(p, box=(range(n, n + 1), *p.box[1:])) for n in first.box[0] for p in pieces]
+        return start + len(pieces) * first.size
+
     def load(self, read: Read, masters: Sequence[range] = ()) -> list[Tensor]:
         """Take the first values, and give those of the ranges `masters` in float32."""
         ops, wanted = self.mesh.ops, [(self.own, self.dtype), *((run, "float32") for run in masters)]
-        self.share, *wide = load_flat(ops, self.pieces, read, wanted)
+        self.share, *wide = load_flat(ops, self.layout, read, wanted)
         self._whole = self.share if self.shares.size == 1 else ops.empty([self._length], self.dtype)
         if self._scattered:
             self.mesh.backend.device.release(self._whole)
@@ -89,4 +106,4 @@ class Held:
     def views(self, whole: Tensor) -> dict[str, Tensor]:
         """By parameter name, of any tensor that is laid out like the weights."""
         ops = self.mesh.ops
-        return {name: ops.reshape(ops.narrow(whole, 0, slot.elements), slot.shape) for name, slot in self.slots.items()}
+        return {name: slot.view(ops, ops.narrow(whole, 0, slot.elements)) for name, slot in self.slots.items()}

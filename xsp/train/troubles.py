@@ -50,8 +50,8 @@ def require_finite(result: StepResult, step: int, trainer: Trainer, model: Model
 def _not_finite(bucket: Bucket, share: Tensor) -> list[str]:
     held = bucket.held
     places = held.own.start + np.flatnonzero(~np.isfinite(held.mesh.ops.to_numpy(share)))
-    found = np.unique(np.searchsorted(np.cumsum([piece.size for piece in held.pieces]), places, "right"))
-    return [held.pieces[number].name for number in found if number < len(held.pieces)]
+    found = np.unique(np.searchsorted(np.cumsum([piece.size for piece in held.layout]), places, "right"))
+    return [held.layout[number].name for number in found if number < len(held.layout)]
 
 
 @contextmanager
