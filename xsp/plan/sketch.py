@@ -183,6 +183,7 @@ class Sketch:
             own = piece.size // len(grid.groups(sharding.teams(piece.team, grid)[0])[0])
             weights += itemsize * (own if sharding.zero == 3 else piece.size)
             whole, share = whole + piece.size * piece.parameter.trains, share + own * piece.parameter.trains
-        # One micro-batch's gradient waits as it is, and becomes float32 when another is added.
-        adding = 4 * share if sharding.zero >= 2 or batches == 1 else whole * (itemsize if batches == 2 else 4)
-        return _State(weights + 12 * share, 4 * share, adding, 4 * whole * (sharding.zero >= 2))
+        # A gradient that is a single term stays in the compute dtype.
+        summed = share * (itemsize if batches == 1 and grid.dp * grid.sp == 1 else 4)
+        adding = summed if sharding.zero >= 2 or batches == 1 else 4 * whole
+        return _State(weights + 12 * share, summed, adding, 4 * whole * (sharding.zero >= 2))

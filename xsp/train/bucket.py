@@ -62,8 +62,8 @@ class Bucket:
         """One block's backward for one micro-batch has written its gradients."""
         self._terms += 1
 
-    def forget_gradient(self) -> None:
-        self.gradient, self._terms = None, 0
+    def start_step(self, accumulates: bool) -> None:
+        self.gradient, self._terms, self.held.grads.accumulates = None, 0, accumulates
         self.held.grads.drop()
 
     @property

@@ -12,6 +12,8 @@ class GradBuffer:
 
     def __init__(self, ops: Ops, size: int, dtype: str) -> None:
         self._ops, self._size, self._dtype = ops, size, dtype
+        self.accumulates = False
+        """More terms are known to come, so it is float32 from the first."""
         self.values: Tensor | None = None
         self._written: list[range] = []
 
@@ -19,7 +21,7 @@ class GradBuffer:
         """Where these elements' gradient goes, and whether to add to what is there."""
         ops, add = self._ops, any(overlap(elements, written) for written in self._written)
         if self.values is None:
-            self.values = ops.empty([self._size], self._dtype)
+            self.values = ops.empty([self._size], "float32" if self.accumulates else self._dtype)
         if add:
             self.values = ops.cast(self.values, "float32")
             self._clear_unwritten(elements)

@@ -96,10 +96,10 @@ class Optimizer:
             "optimizer": sum(len(bucket.held.own) for bucket in self._first_user) * 12,
         }
 
-    def forget_gradients(self) -> None:
-        """Those of a step that made no update."""
+    def start_step(self, micro_batches: int) -> None:
+        """Drop the gradients of any step that made no update."""
         for bucket in self.buckets:
-            bucket.forget_gradient()
+            bucket.start_step(accumulates=micro_batches > 1 and not self._sends_every_term(bucket))
 
     def collect(self, block: Block, *, last: bool) -> None:
         """In a step's `last` micro-batch, a bucket's sum starts once backward has passed every block that uses it.
@@ -111,8 +111,11 @@ class Optimizer:
             bucket.note_term()
             if last and self._first_user[bucket] is block:
                 self._follow(self._completing(bucket))
-            elif (self._zero >= 2 and bucket.held.shares.size > 1) or (last and bucket.travels_narrow):
+            elif self._sends_every_term(bucket) or (last and bucket.travels_narrow):
                 self._follow(bucket.start_sum())
+
+    def _sends_every_term(self, bucket: Bucket) -> bool:
+        return self._zero >= 2 and bucket.held.shares.size > 1
 
     def _completing(self, bucket: Bucket) -> Pending[None]:
         return bucket.start_sum().then(lambda _: self._joining.append(bucket.start_joining(bucket.replicas)))

@@ -97,7 +97,7 @@ class Trainer:
         thrift, noise = Thrift(train.recompute, train.offload, train.mlp_tile), noise_of(train.seed, self.updates)
         mesh.record.move("the step's start")
         balance, self._loads = weight_of_a_document(self._config.moe, micro_batches, mesh), {}
-        self.optimizer.forget_gradients()
+        self.optimizer.start_step(len(micro_batches))
         shards = [replace(pack.shard(mesh), noise=noise) for pack in micro_batches]
         weights = LossWeights(1 / total_targets, balance)
         start = partial(Pass, self._blocks, self.optimizer, thrift=thrift, loss_weights=weights, loads=self._loads)
