@@ -1,6 +1,6 @@
 """The backend torch-cpu: torch's fused CPU attention, and gloo."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from xsp.layout.segments import Segments, blocks_of
 from xsp.layout.shard import Ints
 from xsp_torch import cpu_bfloat16
 from xsp_torch.device import TorchDevice
+from xsp_torch.huge_pages import in_huge_pages
 from xsp_torch.kernels import ADAMW, POINTWISE
 from xsp_torch.ops import TorchOps
 from xsp_torch.transport import TorchTransport
@@ -46,6 +47,12 @@ def load(launch: Launch) -> Backend:
 
 
 class CpuOps(TorchOps):
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return in_huge_pages(super().empty(shape, dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return self.empty(shape, dtype).zero_()
+
     def accumulate(self, total: Tensor, x: Tensor) -> Tensor:
         """On a CPU torch first makes a whole copy of `x` in the sum's dtype. In parts, that copy stays in the cache."""
         if x.dtype == total.dtype or x.numel() <= _CACHED:
