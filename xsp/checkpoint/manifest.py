@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xsp.errors import InputError
+from xsp.hub.threads import in_threads
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -53,17 +55,20 @@ class Manifest:
         raise DamageError(f"{path} is not as it was written.")
 
     def verify(self, folder: Path, share: slice = slice(None)) -> None:
-        """Hold a `share` of the files against their checksums."""
-        for name, wanted in sorted(self.files.items())[share]:
-            digest = hashlib.sha256()
-            try:
-                with (folder / name).open("rb") as file:
-                    while data := file.read(_AT_ONCE):
-                        digest.update(data)
-            except OSError as error:
-                raise _unreadable(folder / name, error) from None
-            if digest.hexdigest() != wanted:
-                raise DamageError(f"{folder / name} does not match its checksum.")
+        """Compare a `share` of the files with their checksums."""
+        in_threads([partial(_verify, folder / name, wanted) for name, wanted in sorted(self.files.items())[share]])
+
+
+def _verify(path: Path, sha256: str) -> None:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while data := file.read(_AT_ONCE):
+                digest.update(data)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if digest.hexdigest() != sha256:
+        raise DamageError(f"{path} does not match its checksum.")
 
 
 def _unreadable(path: Path, error: OSError) -> InputError:

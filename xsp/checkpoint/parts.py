@@ -100,8 +100,11 @@ class Saved:
         for key, held in self._parts.get((kind, name), ()):
             both = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, held, strict=False)]
             if all(both) and len(held) == len(box):
-                values[_within(both, box)] = self._reader.read(key, _within(both, held))
-                filled += math.prod(map(len, both))
+                part = self._reader.read(key, _within(both, held))
+                if part.shape == values.shape:
+                    return part
+                values[_within(both, box)] = part
+                filled += part.size
         if filled != values.size:
             raise DamageError(f"{self.folder} is of another model: it lacks some or all of {name}.")
         return values
