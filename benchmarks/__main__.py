@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks import balance, delta, machine, memory, planning, race, record, sharded, traffic
+from benchmarks import balance, delta, machine, memory, planning, race, record, sharded, startup, traffic
 from benchmarks.options import Options
 from xsp.errors import XspError
 
@@ -22,6 +22,7 @@ _ROWS = {
     "memory": memory.memory,
     "sharded": sharded.sharded,
     "record": record.record,
+    "startup": startup.startup,
 }
 
 

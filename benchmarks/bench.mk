@@ -3,10 +3,14 @@
 BENCH ?=
 GPU_CHECK ?=
 
-.PHONY: bench gpu-check
+.PHONY: bench bench-startup gpu-check
 
 bench: $(VENV)/.peers-installed ## Measure xsp beside its peers: BENCH="long --rounds 5"
 	$(BIN)/python -m benchmarks $(BENCH)
+
+bench-startup: setup ## Time random initialisation, loading and resuming, on one rank and on two
+	$(BIN)/python -m benchmarks startup --ranks 1 $(BENCH)
+	$(BIN)/python -m benchmarks startup --ranks 2 $(BENCH)
 
 # As the hardware targets of ci.mk do, it runs the checkout on the machine's own Python.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/backends:$(CURDIR)/models$(if $(PYTHONPATH),:$(PYTHONPATH))

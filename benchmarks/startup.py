@@ -1,0 +1,79 @@
+"""How long ranks take to get their weights: drawn at random, read from a model's file, or resumed from a checkpoint."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks import resident
+from benchmarks.crew import crew
+from benchmarks.figure import Figure
+from benchmarks.llama import llama
+from benchmarks.options import Options
+from benchmarks.steps import config_of, step
+from xsp.api.ops import numpy_dtype
+from xsp.checkpoint.shelf import Shelf
+from xsp.comm.mesh import Mesh, init
+from xsp.hub.weights import WeightReader
+from xsp.nn.model import Model
+from xsp.train.record import Record
+from xsp.train.saving import Saver
+from xsp.train.trainer import Trainer
+
+_LAYERS, _DTYPE = 2, "bfloat16"
+_CASES = ("random initialisation", "loading pretrained weights", "resuming")
+
+_Readings = dict[str, tuple[float, float, int]]
+"""By case: elapsed seconds, processor seconds, and the peak resident bytes above those before."""
+
+
+def startup(options: Options) -> Iterator[Figure]:
+    layers = options.layers or _LAYERS
+    billions = _model(layers).parameter_count / 1e9
+    with tempfile.TemporaryDirectory() as folder:
+        weights = {name: np.full(shape, 0.01, numpy_dtype(_DTYPE)) for name, shape in _model(layers).shapes.items()}
+        save_file(weights, Path(folder) / "model.safetensors")
+        del weights
+        with crew("xsp", options.ranks, partial(_prepare, layers, Path(folder)), {}) as turn:
+            rounds = [turn() for _ in range(options.warmup + options.rounds)][options.warmup :]
+    for case in _CASES:
+        readings = np.array([[rank[case] for rank in ranks] for ranks in rounds]) / billions
+        elapsed, processor, peak = readings[..., 0].max(1), readings[..., 1].sum(1), readings[..., 2].max(1) / 1e9
+        for name, values, unit in (("elapsed", elapsed, "s"), ("processor", processor, "s"), ("peak", peak, "GB")):
+            yield Figure(f"{case}, {name}", statistics.median(values), f"{unit} a billion parameters", values.tolist())
+
+
+def _model(layers: int) -> Model:
+    """With Qwen3-1.7B's width, so that the tensors are as large as real ones."""
+    return llama(16, 8, 128, 8192, layers)
+
+
+def _prepare(layers: int, folder: Path) -> Callable[[], _Readings]:
+    mesh, model = init(), _model(layers)
+    start = partial(Trainer, model, mesh, config_of(), _DTYPE)
+    saver = Saver(Shelf(folder / "checkpoints"), mesh, Record(mesh.backend.name, {}, "", {}), keep=1)
+    # The first step of any model reads the framework's code into memory.
+    step(Trainer(llama(2, 1, 8, 16, 1), mesh, config_of(), _DTYPE, None), 4)
+    saver.save(start(WeightReader([folder / "model.safetensors"], "the model")), 1)
+    ways = (
+        lambda: start(None),
+        lambda: start(WeightReader([folder / "model.safetensors"], "the model")),
+        lambda: start(None, saved=saver.find("auto", print)),
+    )
+    return lambda: {case: _timed(mesh, way) for case, way in zip(_CASES, ways, strict=True)}
+
+
+def _timed(mesh: Mesh, start: Callable[[], Trainer]) -> tuple[float, float, int]:
+    baseline = resident.restart_peak()
+    mesh.barrier()
+    device = mesh.backend.device
+    began, used = device.mark(), time.process_time()
+    trainer = start()
+    for bucket in trainer.optimizer.buckets:  # The first step would all-gather the other ranks' shares.
+        bucket.held.lend()
+    return device.seconds_between(began, device.mark()), time.process_time() - used, resident.peak() - baseline
