@@ -71,7 +71,7 @@ def test_a_dry_run_reports_the_operators_that_real_tensors_take(launch_bound, le
     assert [usage(run).work.launches for run in passes(dry(launch_bound), lengths)] == counted
 
 
-@pytest.mark.parametrize("like", ["torch-cpu", "torch-npu", "mindspore-ascend"])
+@pytest.mark.parametrize("like", ["torch-cpu", "torch-cuda", "torch-npu", "mindspore-ascend"])
 def test_each_backends_dry_run_takes_the_scan_of_its_device(like):
     assert shapes_backend(like=like).ops.launch_bound == (like != "torch-cpu")
 
