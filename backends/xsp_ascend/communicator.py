@@ -1,16 +1,34 @@
 """HCCL's rules for buffers, over either framework's plain collectives."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 from xsp.api.ops import Ops, Tensor
 from xsp.api.transport import Communicator, Pending
 from xsp_ascend import hccl
 
 
+class Transfer(NamedTuple):
+    sends: bool
+    peer: int
+    """Its place in the group."""
+    buffer: Tensor
+
+
+class PlainCalls(Communicator):
+    """A framework's calls to HCCL, for buffers that are not empty."""
+
+    @abstractmethod
+    def batch(self, transfers: Sequence[Transfer]) -> Pending[None]:
+        """Start them as one call. All members call this, also those that have none."""
+
+
 class HcclCommunicator(Communicator):
     """An empty tensor has no address on the card, so none reaches `plain`. This rank is member `index` of `size`."""
 
-    def __init__(self, plain: Communicator, ops: Ops, size: int, index: int) -> None:
+    def __init__(self, plain: PlainCalls, ops: Ops, size: int, index: int) -> None:
         self._plain, self._ops, self._size, self._index = plain, ops, size, index
 
     def all_reduce(self, x: Tensor) -> Pending[Tensor]:
@@ -19,6 +37,9 @@ class HcclCommunicator(Communicator):
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         return self._plain.all_gather(x) if all(x.shape) else Pending.ready(self._rows(x, x.shape[0] * self._size))
+
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
+        return self._plain.all_gather_into(out, x) if all(x.shape) else Pending.ready(out)
 
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         hccl.require_reducible("reduce_scatter", self._ops.dtype(x))
@@ -31,6 +52,29 @@ class HcclCommunicator(Communicator):
         if not (sum(send) and sum(receive)):
             return self._with_spare_row(x, send, receive)
         return self._plain.all_to_all(x, send, receive)
+
+    def all_to_all_even(self, x: Tensor, members: int) -> Pending[Tensor]:
+        return self._plain.all_to_all_even(x, members) if all(x.shape) else Pending.ready(x)
+
+    def send_recv(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
+        """All members list their transfers by sender and then by receiver, so no order of running them can deadlock."""
+        own, out = self._index, self._ops.empty([int(sum(receive)), *x.shape[1:]], self._ops.dtype(x))
+        if not all(x.shape[1:]):
+            return Pending.ready(out)
+        leaving, arriving = self._by_member(x, send), self._by_member(out, receive)
+        if own in leaving:
+            self._ops.copy_into(arriving.pop(own), leaving.pop(own))
+        transfers = {(own, peer): Transfer(True, peer, rows) for peer, rows in leaving.items()}
+        transfers |= {(peer, own): Transfer(False, peer, rows) for peer, rows in arriving.items()}
+        return self._plain.batch([transfers[pair] for pair in sorted(transfers)]).then(lambda _: out)
+
+    def _by_member(self, x: Tensor, counts: Sequence[int]) -> dict[int, Tensor]:
+        """Views of the parts that are not empty."""
+        return {
+            member: x if count == x.shape[0] else self._ops.narrow(x, 0, range(stop - count, stop))
+            for member, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True))
+            if count
+        }
 
     def _with_spare_row(self, x: Tensor, send: list[int], receive: list[int]) -> Pending[Tensor]:
         """The others wait for this rank even if it has nothing to send or to get. A row to itself fills its buffers."""

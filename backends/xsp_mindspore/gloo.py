@@ -8,6 +8,7 @@ import torch
 from xsp.api.ops import Ops, Tensor
 from xsp.api.transport import Communicator, Pending, Transport
 from xsp.layout.launch import Launch
+from xsp_mindspore.cpu_ops import host_view
 from xsp_torch.transport import TorchTransport
 
 
@@ -22,6 +23,11 @@ class _BridgedCommunicator(Communicator):
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         return self._gloo.all_gather(self._there(x)).then(self._back)
+
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
+        if not out.size:
+            return Pending.ready(out)
+        return self._gloo.all_gather_into(torch.from_numpy(host_view(out)), self._there(x)).then(lambda _: out)
 
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         return self._gloo.reduce_scatter(self._there(x)).then(self._back)

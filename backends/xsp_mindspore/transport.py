@@ -14,7 +14,7 @@ from xsp.api.ops import Ops, Tensor
 from xsp.api.transport import PATIENCE, Communicator, Pending, Transport
 from xsp.layout.launch import Launch
 from xsp_ascend import hccl
-from xsp_ascend.communicator import HcclCommunicator
+from xsp_ascend.communicator import HcclCommunicator, PlainCalls, Transfer
 from xsp_mindspore import meeting
 from xsp_mindspore.device import warm_up
 
@@ -22,11 +22,9 @@ _numbers = itertools.count()
 """MindSpore knows a group by a name that is unique in the process. All ranks draw these in the same order."""
 
 
-class _MintCommunicator(Communicator):
-    """The plain calls, for buffers that are not empty."""
-
-    def __init__(self, group: str, size: int) -> None:
-        self._group, self._size = group, size
+class _MintCalls(PlainCalls):
+    def __init__(self, group: str, ranks: list[int]) -> None:
+        self._group, self._ranks, self._size = group, ranks, len(ranks)
 
     def all_reduce(self, x: Tensor) -> Pending[Tensor]:
         return _pending(dist.all_reduce(x, group=self._group, async_op=True), x)
@@ -35,6 +33,10 @@ class _MintCommunicator(Communicator):
         out = _buffer(x, x.shape[0] * self._size)
         return _pending(dist.all_gather_into_tensor(out, x, group=self._group, async_op=True), out, x)
 
+    def all_gather_into(self, out: Tensor, x: Tensor) -> Pending[Tensor]:
+        """A write to `out` itself would stop the graphs that saved it."""
+        return _pending(dist.all_gather_into_tensor(out.data, x, group=self._group, async_op=True), out, x)
+
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         out = _buffer(x, x.shape[0] // self._size)
         return _pending(dist.reduce_scatter_tensor(out, x, group=self._group, async_op=True), out, x)
@@ -42,6 +44,20 @@ class _MintCommunicator(Communicator):
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending[Tensor]:
         out = _buffer(x, sum(receive))
         return _pending(dist.all_to_all_single(out, x, receive, send, group=self._group, async_op=True), out, x)
+
+    def all_to_all_even(self, x: Tensor, members: int) -> Pending[Tensor]:
+        out = _buffer(x, x.shape[0])
+        return _pending(dist.all_to_all_single(out, x, group=self._group, async_op=True), out, x)
+
+    def batch(self, transfers: Sequence[Transfer]) -> Pending[None]:
+        if not transfers:
+            return Pending.ready(None)
+        calls = [
+            dist.P2POp("isend" if sends else "irecv", buffer, self._ranks[peer], self._group)
+            for sends, peer, buffer in transfers
+        ]
+        (handle,) = dist.batch_isend_irecv(calls)
+        return _pending(handle, *(transfer.buffer for transfer in transfers)).then(lambda _: None)
 
 
 def _buffer(like: Tensor, rows: int) -> Tensor:
@@ -90,7 +106,7 @@ class HcclTransport(Transport):
                 # Not `new_group`, which names a group after its ranks, so that two lanes would share one communicator.
                 communication.create_group(name, [*map(int, ranks)])
                 self._groups.append(name)
-                plain = _MintCommunicator(name, len(ranks))
+                plain = _MintCalls(name, [*map(int, ranks)])
                 own = HcclCommunicator(plain, self._ops, len(ranks), ranks.index(self.rank))
         return own
 

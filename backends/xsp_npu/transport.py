@@ -1,14 +1,15 @@
 """torch.distributed over HCCL."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from xsp.api.ops import Ops
-from xsp.api.transport import Communicator, Transport
+from xsp.api.transport import Communicator, Pending, Transport
 from xsp.layout.launch import Launch
 from xsp_ascend import hccl
-from xsp_ascend.communicator import HcclCommunicator
+from xsp_ascend.communicator import HcclCommunicator, PlainCalls, Transfer
 from xsp_torch.transport import TorchCommunicator, TorchTransport
 
 _WATCHDOG_DELAY = 30.0
@@ -20,10 +21,35 @@ def join(ops: Ops, launch: Launch, timeout: float) -> Transport | None:
     return _HcclTransport(ops, launch, timeout + _WATCHDOG_DELAY) if launch.world > 1 or dist.is_initialized() else None
 
 
+class _TorchCalls(TorchCommunicator, PlainCalls):
+    def __init__(self, group: Any, ops: Ops) -> None:
+        super().__init__(group)
+        self._ops, self._ranks, self._connected = ops, dist.get_process_group_ranks(group), False
+
+    def batch(self, transfers: Sequence[Transfer]) -> Pending[None]:
+        if not self._connected:
+            # A group's first call makes HCCL's communicator, which needs the members that have no transfer too.
+            self.all_reduce(self._ops.zeros([1], "float32")).wait()
+            self._connected = True
+        calls = [
+            dist.P2POp(dist.isend if sends else dist.irecv, buffer, self._ranks[peer], self.group)
+            for sends, peer, buffer in transfers
+        ]
+        works = dist.batch_isend_irecv(calls) if calls else []
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+            calls.clear()  # Held until now, since torch_npu keeps only the first buffer from being reused.
+
+        return Pending(wait)
+
+
 class _HcclTransport(TorchTransport):
     def __init__(self, ops: Ops, launch: Launch, timeout: float) -> None:
         super().__init__("hccl", launch, timeout)
         self._ops = ops
 
     def communicator(self, group: Any) -> Communicator:
-        return HcclCommunicator(TorchCommunicator(group), self._ops, dist.get_world_size(group), dist.get_rank(group))
+        plain = _TorchCalls(group, self._ops)
+        return HcclCommunicator(plain, self._ops, dist.get_world_size(group), dist.get_rank(group))

@@ -15,6 +15,8 @@ from xsp.layout.launch import Launch
 
 
 class TorchCommunicator(Communicator):
+    """`send_recv` stays an all-to-all, which on NCCL is one batch of sends and receives already."""
+
     def __init__(self, group: Any) -> None:
         self.group, self.size = group, dist.get_world_size(group)
 
@@ -38,12 +40,16 @@ class TorchCommunicator(Communicator):
         work = dist.all_to_all_single(out, x, list(receive), list(send), group=self.group, async_op=True)
         return _pending(work, out)
 
+    def all_to_all_even(self, x: Tensor, members: int) -> Pending[Tensor]:
+        out = x.new_empty(x.shape)
+        return _pending(dist.all_to_all_single(out, x, group=self.group, async_op=True), out)
+
 
 class _GlooCommunicator(TorchCommunicator):
     def reduce_scatter(self, x: Tensor) -> Pending[Tensor]:
         """gloo's own reduces the whole buffer on every rank, which sends twice as much."""
-        rows = [x.shape[0] // self.size] * self.size
-        return self.all_to_all(x, rows, rows).then(lambda parts: parts.unflatten(0, (self.size, rows[0])).sum(0))
+        sizes = self.size, x.shape[0] // self.size
+        return self.all_to_all_even(x, self.size).then(lambda parts: parts.unflatten(0, sizes).sum(0))
 
 
 def _pending(work: Any, result: Tensor) -> Pending[Tensor]:

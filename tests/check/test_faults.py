@@ -115,7 +115,7 @@ def test_a_collective_that_one_rank_skips_is_named_with_both_ranks_places(check,
     ],
 )
 def test_a_pipeline_handover_that_does_not_match_is_found(check, monkeypatch, change, words):
-    plain = Group.all_to_all
+    plain = Group.send_recv
 
     def faulty(group, x, send, receive):
         if group.name != "pp" or group.index or not any(receive):
@@ -124,7 +124,7 @@ def test_a_pipeline_handover_that_does_not_match_is_found(check, monkeypatch, ch
             plain(group, *change(x, send, receive))
         return Pending.ready(x.new_zeros(256, 128))
 
-    monkeypatch.setattr(Group, "all_to_all", faulty)
+    monkeypatch.setattr(Group, "send_recv", faulty)
     assert words in only_problem(check("llama", "parallel.pp=2", "train.dtype=bfloat16"))
 
 

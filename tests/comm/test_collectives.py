@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import xsp
+from xsp.api.transport import Communicator
 from xsp.comm.mesh import Lane
 from xsp.layout.grid import DATA, SEQUENCE, WORLD
 from xsp.testing import collectives as conformance
@@ -21,7 +22,7 @@ def refuse_strided(group):
 
         return checked
 
-    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "all_to_all_even", "send_recv"):
         setattr(group.communicator, name, strict(getattr(group.communicator, name)))
 
 
@@ -32,6 +33,27 @@ def on_a_strict_transport(mesh):
 
 def test_collectives_along_axis_1_of_transposes_pass_a_transport_that_refuses_strides(ranks):
     assert "all_gather, uneven, strided" in ranks(on_a_strict_transport, sp=2)[0]
+
+
+def with_only_the_required_calls(mesh):
+    group = mesh.group(SEQUENCE)
+    required = {name: staticmethod(getattr(group.communicator, name)) for name in Communicator.__abstractmethods__}
+    object.__setattr__(group, "communicator", type("Outside", (Communicator,), required)())
+    return [check.run(mesh) or check.name for check in conformance.checks("float32")]
+
+
+def test_a_communicator_needs_only_four_calls(ranks):
+    assert "send_recv, a ring, strided" in ranks(with_only_the_required_calls, sp=2)[0]
+
+
+def gathers_in_place(mesh):
+    out = mesh.ops.zeros([2], "float32")
+    own = mesh.ops.narrow(out, 0, range(mesh.rank, mesh.rank + 1))
+    return mesh.group(SEQUENCE).communicator.all_gather_into(out, own).wait() is out
+
+
+def test_all_gather_into_needs_no_second_buffer(ranks):
+    assert ranks(gathers_in_place, sp=2) == [True] * 2
 
 
 def gathered_weights(mesh):

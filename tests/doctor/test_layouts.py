@@ -102,7 +102,7 @@ def test_a_healthy_job_of_stages_experts_and_sharded_weights_passes_on_four_rank
     findings = pool.run(faults.examined, subject_of(*JOBS[0]), backend="torch-cpu", dp=4)[0]
     assert {finding.status for finding in findings} == {"ok"}
     names = {finding.name.partition(",")[0] for finding in findings if finding.section == "job"}
-    assert {"all_to_all over pp (pipeline)", "all_reduce over tied stages (weights)"} <= names
+    assert {"send_recv over pp (pipeline)", "all_reduce over tied stages (weights)"} <= names
 
 
 def test_two_calls_are_one_only_if_they_are_alike_on_every_member():

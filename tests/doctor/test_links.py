@@ -14,18 +14,19 @@ def test_every_collective_passes_on_every_group_with_its_bandwidth(ranks):
     findings, *others = ranks(faults.standard, sp=2)
     kinds = ["all_reduce", "reduce_scatter", "all_gather"]
     kinds += [f"{kind} all_to_all" for kind in ("even", "uneven", "one-rank-idle", "empty")]
+    kinds += ["all_to_all_even", "send_recv"]
     names = [f"{kind} over sp ({lane})" for lane in ("activations", "weights") for kind in kinds]
     assert [(finding.name, finding.status) for finding in findings] == [(name, "ok") for name in names]
     assert findings[0].bytes_sent == 2**20
     assert findings[0].detail.endswith("B/s")
-    assert findings[-1].bytes_sent == 0
+    assert [finding.bytes_sent for finding in findings[-3:]] == [0, 2**19, 2**20]
     assert others == [[]]
 
 
 @pytest.mark.slow
 def test_an_all_to_all_that_swaps_two_rows_is_caught_and_both_ranks_are_named(pool):
     findings = pool.run(faults.corrupted, backend="torch-cpu", sp=3)[0]
-    # gloo's reduce-scatter is made of an all-to-all, and so fails too.
+    # On gloo, send_recv is made of an all-to-all, and so fails too.
     failed = [finding for finding in findings if finding.status == "failed" and "all_to_all" in finding.name]
     kinds = ("even", "uneven", "one-rank-idle")
     assert [finding.name for finding in failed] == [f"{kind} all_to_all over sp (activations)" for kind in kinds]

@@ -42,6 +42,14 @@ def standard_calls(mesh: Mesh) -> Iterator[tuple[str, Call]]:
             receive = tuple(int(rows * share(other, group.index)) for other in range(group.size))
             call = Call("all_to_all", team, lane, (sum(send), _WIDTH), device.dtypes[0], send, receive)
             yield f"{kind} all_to_all", call
+        equal = (rows,) * group.size
+        shape = (sum(equal), _WIDTH)
+        yield "all_to_all_even", Call("all_to_all_even", team, lane, shape, device.dtypes[0], equal, equal)
+        send, receive = (
+            tuple(shape[0] * (other == (group.index + way) % group.size) for other in range(group.size))
+            for way in (1, -1)
+        )
+        yield "send_recv", Call("send_recv", team, lane, shape, device.dtypes[0], send, receive)
 
 
 def buffer_bytes(call: Call, members: int) -> int:

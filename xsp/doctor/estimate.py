@@ -57,7 +57,7 @@ def _between_stages(shard: Shard[Seat], width: int, dtype: str) -> Iterator[Call
         across = (0, len(shard)) if stage == earlier else (len(shard), 0)
         for sender in (earlier, earlier + 1):
             send, receive = (across, (0, 0)) if stage == sender else ((0, 0), across)
-            yield Call("all_to_all", grid.link(earlier), Lane.PIPELINE, (sum(send), width), dtype, send, receive)
+            yield Call("send_recv", grid.link(earlier), Lane.PIPELINE, (sum(send), width), dtype, send, receive)
 
 
 def _of_weights(model: Model, sharding: Sharding, seat: Seat, dtype: str) -> Iterator[Call]:

@@ -8,23 +8,38 @@ import numpy as np
 
 from xsp.comm import collectives
 from xsp.comm.mesh import Mesh
+from xsp.comm.record import UNEVEN
 from xsp.layout.grid import SEQUENCE
 from xsp.testing.check import LAYOUTS, Array, Check, draw, expect, place, require
 
 _Map = Callable[[list[Array]], list[Array]]
 """From every rank's input to every rank's output, along the last axis."""
 
-_COUNTS: dict[str, Callable[[Array, Array], Array]] = {
+_Counts = Callable[[Array, Array], Array]
+
+_COUNTS: dict[str, _Counts] = {
     "even": lambda sender, receiver: np.full_like(sender, 2),
     "uneven": lambda sender, receiver: (sender + 2 * receiver + 1) % 4,
     "an idle rank": lambda sender, receiver: (sender > 0) * (receiver > 0) * 3,
     "empty": lambda sender, receiver: np.zeros_like(sender),
+}
+_PEERS: dict[str, _Counts] = {
+    "one way": lambda sender, receiver: (sender == 0) * (receiver == 1) * 3,
+    "a ring": lambda sender, receiver: (receiver == (sender + 1) % len(sender)) * (sender + 1),
+    "both neighbours and itself": lambda sender, receiver: (abs(sender - receiver) < 2) * (1 + sender + 2 * receiver),
+    "empty": _COUNTS["empty"],
 }
 
 
 def checks(dtype: str) -> Iterator[Check]:
     for call, counts, layout in product(("all_reduce", "all_gather", "reduce_scatter", "all_to_all"), _COUNTS, LAYOUTS):
         yield Check(f"{call}, {counts}, {layout}", partial(_collective, call, counts, dtype, layout))
+    for counts, layout in product(_PEERS, LAYOUTS):
+        yield Check(f"send_recv, {counts}, {layout}", partial(_exchange, "send_recv", _PEERS[counts], dtype, layout))
+    for counts, layout in product(("even", "empty"), LAYOUTS):
+        run = partial(_exchange, "all_to_all_even", _COUNTS[counts], dtype, layout)
+        yield Check(f"all_to_all_even, {counts}, {layout}", run)
+    yield Check("all_gather_into, from its own part", partial(_gather_into, dtype))
     yield Check("several collectives in flight", partial(_in_flight, dtype))
     if dtype == "float32":
         yield Check("numbers and the barrier", _numbers)
@@ -55,6 +70,33 @@ def _collective(call: str, pattern: str, dtype: str, layout: str, mesh: Mesh) ->
     expect(ops, "the result", y, there(xs)[me], dtype)
     expect(ops, "the gradient", dx, back(dys)[me], dtype)
     expect(ops, "the input afterwards", x, xs[me], dtype, "exact")
+
+
+def _exchange(call: str, pattern: _Counts, dtype: str, layout: str, mesh: Mesh) -> None:
+    """Two in flight, as in a ring, and the later one is waited for first."""
+    ops, group = mesh.ops, mesh.group(SEQUENCE)
+    me, counts = group.index, pattern(*np.indices([group.size] * 2))
+    arguments = (counts[me].tolist(), counts[:, me].tolist()) if call in UNEVEN else ()
+    turns = [[draw([3, rows], dtype, rank, turn) for rank, rows in enumerate(counts.sum(1))] for turn in range(2)]
+    pending = [getattr(group, call)(place(ops, xs[me].T, dtype, layout), *arguments) for xs in turns]
+    for turn, found in [(turn, pending[turn].wait()) for turn in (1, 0)]:
+        expect(ops, f"result {turn}", found, _swap(counts, turns[turn])[me].T, dtype, "exact")
+
+
+def _gather_into(dtype: str, mesh: Mesh) -> None:
+    """As ZeRO does. A graph that saved the buffer finds the gathered values."""
+    ops, group = mesh.ops, mesh.group(SEQUENCE)
+    if group.size == 1:
+        return
+    whole, own = draw([5 * group.size], dtype), range(5 * group.index, 5 * group.index + 5)
+    out, ones = ops.zeros(whole.shape, dtype), place(ops, np.ones_like(whole), dtype)
+    ops.copy_into(ops.narrow(out, 0, own), place(ops, whole[own], dtype))
+    _, pullback = ops.vjp(
+        lambda x: ops.custom_vjp(lambda x: ([x + x], [out]), lambda saved, _: [saved[0] * 1.0], x), [ones]
+    )
+    group.all_gather_into(out, ops.narrow(out, 0, own)).wait()
+    expect(ops, "the buffer", out, whole, dtype, "exact")
+    expect(ops, "what the graph saved", pullback([ones])[0], whole, dtype, "exact")
 
 
 def _reduce(xs: list[Array]) -> list[Array]:

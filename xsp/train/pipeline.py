@@ -53,7 +53,7 @@ def run_stage(
 
 
 def _swap(x: Tensor, side: int, rows: int, shard: MeshShard) -> Tensor:
-    """An all-to-all of two ranks sends and receives at once, and every backend has one."""
+    """Both directions are one call, so neither stage's send waits for the other's receive."""
     mesh = shard.mesh
     group = mesh.group(mesh.grid.link(min(mesh.index("pp"), mesh.index("pp") + side)), Lane.PIPELINE)
-    return group.all_to_all(x, [0, x.shape[0]][::side], [0, rows][::side]).wait()
+    return group.send_recv(x, [0, x.shape[0]][::side], [0, rows][::side]).wait()
