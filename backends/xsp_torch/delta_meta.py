@@ -31,10 +31,10 @@ def table(ops: Ops) -> Table:
 
 
 class _Repeating(Chunkwise):
-    def forward_slab(self, *given: Any) -> Tensor:  # type: ignore[override]
+    def forward_slab(self, *given: Any) -> Tensor:
         return self._repeat(super().forward_slab, *given)
 
-    def backward_slab(self, *given: Any) -> Tensor:  # type: ignore[override]
+    def backward_slab(self, *given: Any) -> Tensor:
         return self._repeat(super().backward_slab, *given)
 
     def _repeat(

@@ -59,9 +59,9 @@ class _Passes:
         self._edges: list[_Edge] = []
         """The rows whose gradient is."""
         own = [part for part in shard.owners[shard.mesh.group(SEQUENCE).index] if part]
-        bounds, sources = [0], (range(0),) * 3
+        bounds, sources = [0], [range(0)] * 3
         for part, *sizes in zip(own, self._before.sizes, map(len, own), self._after.sizes, strict=True):
-            sources = tuple(range(last.stop, last.stop + size) for last, size in zip(sources, sizes, strict=True))
+            sources = [range(last.stop, last.stop + size) for last, size in zip(sources, sizes, strict=True)]
             before, rows, after = sources
             inner = shard.bounds[(part.start < shard.bounds) & (shard.bounds < part.stop)] - part.start + rows.start
             cuts = [rows.start, *inner.tolist(), rows.stop]
