@@ -88,6 +88,7 @@ def checks(dtype: str) -> Iterator[Check]:
         for axis, target_dtype in product((0, 1), dict.fromkeys([dtype, "float32"])):
             name = f"writing into {('rows', 'columns')[axis]} of {target_dtype}, {layout}"
             yield Check(name, partial(_in_place, axis, target_dtype, dtype, layout))
+    yield Check("a copy that broadcasts, and the sum of the copies", partial(_copies, dtype))
     yield Check("scale", partial(_scale, dtype))
     yield Check("from_numpy, to_numpy and zeros", partial(_host_copies, dtype))
     if dtype == "float32":
@@ -145,6 +146,17 @@ def _in_place(axis: int, target_dtype: str, dtype: str, layout: str, mesh: Mesh)
         view = np.split(values, [1, 5], axis)[1]
         view[...] = written + view * add
         expect(ops, f"the tensor after {name}", flat, values.ravel(), target_dtype, dtype)
+
+
+def _copies(dtype: str, mesh: Mesh) -> None:
+    """As a KV head goes to several ranks, and their gradients come back."""
+    ops, x = mesh.ops, draw([4, 2, 1, 3, 5], dtype, 0)
+    buffer, expected = ops.zeros([2, 3, 4, 6, 5], dtype), np.zeros([2, 3, 4, 6, 5])
+    copies = ops.narrow(buffer, 3, range(1, 4))
+    ops.copy_into(copies, ops.permute(place(ops, x, dtype), (1, 2, 0, 3, 4)))
+    expected[..., 1:4, :] = x.transpose(1, 2, 0, 3, 4)
+    expect(ops, "the buffer", buffer, expected, dtype, "exact")
+    expect(ops, "the sum", ops.sum_rows(ops.permute(copies, (1, 2, 0, 3, 4))), 3 * x[:, :, 0], "float32")
 
 
 def _scale(dtype: str, mesh: Mesh) -> None:
