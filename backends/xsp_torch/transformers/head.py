@@ -1,12 +1,15 @@
-"""Putting the tiled loss in the place of a model's output layer, for the length of one forward."""
+"""A model's output layer: the tiled loss in its place for one forward, or else the loss kernel on its logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
-from xsp.api.ops import Tensor
+from xsp.api.ops import Tensor, Tensors
+from xsp.comm.mesh import MeshShard
+from xsp.layout.shard import IGNORE
 from xsp_torch.transformers.precision import autocast
 
 
@@ -34,3 +37,19 @@ def diverted(head: Any, score: Callable[[Tensor, Tensor], Tensor]) -> Iterator[N
 
     with head.register_forward_pre_hook(before), head.register_forward_hook(after, prepend=True):
         yield
+
+
+def log_probs_of(logits_TV: Tensor, batch: MeshShard) -> Tensor:
+    """As `xsp.log_probs`, from all the logits. It keeps their gradient, in their own dtype."""
+    ops, ignored = batch.mesh.ops, batch.targets == IGNORE
+    ignored_T = ops.from_numpy(ignored)
+
+    def forward(logits: Tensor) -> tuple[Tensors, Tensors]:
+        # A copy, since the kernel may overwrite it, and the model's backward may need the logits.
+        losses_T, grad_TV = batch.mesh.kernels.softmax_loss(ops.copy(logits), np.where(ignored, 0, batch.targets))
+        return [-losses_T], [grad_TV]
+
+    def backward(saved: Tensors, grads: Tensors) -> Tensors:
+        return [torch.mul(saved[0], -grads[0].unsqueeze(1), out=torch.empty_like(saved[0]))]
+
+    return ops.custom_vjp(forward, backward, logits_TV)[0].masked_fill(ignored_T, 0.0)

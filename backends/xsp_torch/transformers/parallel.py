@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 import xsp
 from xsp.api.ops import Tensor
@@ -86,8 +85,7 @@ class SequenceParallel:
         """As `xsp.log_probs`."""
         if self.tiles_logits:
             return self._scored(batch, lambda x, weight: xsp.log_probs(x, weight, batch))
-        logits, targets = self.logits(batch).float(), self.mesh.ops.from_numpy(batch.targets)
-        return -torch.nn.functional.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+        return head.log_probs_of(self.logits(batch), batch)
 
     def document_log_probs(self, batch: MeshShard) -> Tensor:
         """As `xsp.document_log_probs`."""
