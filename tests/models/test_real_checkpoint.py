@@ -3,10 +3,14 @@ from functools import cache
 import pytest
 
 from tests.support import jobs, reference
+from tests.support.equal import assert_equal, error
+from tests.vendor import triton_doubles
 from xsp.hub.source import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = 1e-4
+CUT = 4
+"""Layers, since Triton's interpreter is slow."""
 TEXTS = [
     "A canal lock lifts a boat without a pump. The keeper shuts the lower gates, opens a sluice in the upper ones, "
     "and waits while water from the higher reach fills the chamber. When the levels agree, the gates swing easily.",
@@ -33,3 +37,19 @@ def test_three_steps_on_two_ranks_match_transformers_with_torchs_adamw(ranks):
     )
     assert [loss for loss, _ in found] == pytest.approx([loss for loss, _ in expected], rel=1e-4)
     assert [norm for _, norm in found] == pytest.approx([norm for _, norm in expected], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_first_layers_on_two_ranks_match_transformers_through_the_triton_kernels(tmp_path):
+    pytest.importorskip("triton")
+    model, step = reference.load(MODEL), [[[{"input_ids": ids} for ids in locate(MODEL).tokenizer().encode(TEXTS[:2])]]]
+    del model.model.layers[CUT:]
+    model.config.num_hidden_layers = CUT
+    model.save_pretrained(tmp_path)
+    expected = reference.gradients_of(model, step)
+    with triton_doubles.runner() as run:
+        found, used = run(triton_doubles.recorded, jobs.gradients, tmp_path, step, sp=2)[0]
+    worst = max(error(found.grads[name], grad) for name, grad in expected.grads.items())
+    print("loss:", found.loss, expected.loss, "norm:", found.grad_norm, expected.grad_norm, "worst gradient:", worst)
+    assert used >= {"add_rms_norm", "qk_norm_rotary", "packed_swiglu", "packed_swiglu_backward", "softmax_loss"}
+    assert_equal(found, expected)
