@@ -28,6 +28,10 @@ class CannOps(Ops):
             product = self.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
             (self.add_into if add else self.copy_into)(target, product)
 
+    def sum_squares(self, x: Tensor) -> Tensor:
+        """CANN casts all of a norm's input first. Written out, that pass is counted in a dry run."""
+        return super().sum_squares(self.cast(x, "float32"))
+
     def sum_rows(self, x: Tensor) -> Tensor:
-        """CANN casts all of a sum's input first. Written out, that pass is counted in a dry run."""
+        """As in `sum_squares`, the cast is written out."""
         return Ops.sum_rows(self, x)

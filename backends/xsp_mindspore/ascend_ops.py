@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import mint
 from mindspore.ops.auto_generate import gen_ops_prim as primitives
 from numpy.typing import NDArray
@@ -28,10 +29,13 @@ class AscendOps(CannOps, MindSporeOps):
     """Writes go to a tensor's `data`. Otherwise the graphs that saved it, or any view of it, would refuse to run."""
 
     def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        return self.adopt(np.array(array, order="C"))
+
+    def adopt(self, array: NDArray[Any]) -> Tensor:
         """Through pinned memory, since the host waits for the stream to finish a copy from any other."""
-        x = super().from_numpy(array)
-        if not array.size or array.dtype == numpy_dtype("bfloat16"):  # These are an operator's results already.
-            return x
+        if not array.size or array.dtype == numpy_dtype("bfloat16"):
+            return super().from_numpy(array)  # It gives zeros, or uploads float32 and casts that.
+        x = ms.Tensor.from_numpy(array)
         if array.nbytes > _MOST_PINNED:
             return self.copy(x)
         pinned = mint.empty(x.shape, dtype=x.dtype, device="CPU", pin_memory=True)
