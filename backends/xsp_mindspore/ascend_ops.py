@@ -89,6 +89,11 @@ class AscendOps(CannOps, MindSporeOps):
         if target.size:
             primitive("InplaceAddExt")(target.data, source.data)
 
+    def write_product(self, target: Tensor, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> None:
+        """MindSpore's matmul takes no output. With a `beta` of 0, CANN's addmm is a matmul and never reads it."""
+        factors = (self.permute(x.data, [1, 0]) if swap else x.data for x, swap in ((a, transpose_a), (b, transpose_b)))
+        primitive("InplaceAddmm")(target.data, *factors, beta=0, alpha=1)
+
     def clear(self, target: Tensor) -> None:
         if target.size:
             primitive("InplaceZero")(target.data)

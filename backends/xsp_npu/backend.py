@@ -39,7 +39,7 @@ def load(launch: Launch) -> Backend:
 
 
 class NpuOps(CannOps, CardOps):
-    matmul_takes_out = True
+    pass
 
 
 def _cann_version() -> str:

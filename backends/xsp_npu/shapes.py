@@ -39,10 +39,10 @@ def load_mindspore(launch: Launch) -> Backend:
 
 
 class _NpuOps(CannOps, shapes.MetaOps):
-    matmul_takes_out = True
+    pass
 
 
-class _MindSporeOps(CannOps, shapes.MetaOps):
+class _MindSporeOps(_NpuOps):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """The bias is a pass of its own."""
         return Ops.linear(self, x, weight, bias)
