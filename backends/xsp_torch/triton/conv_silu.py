@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """The causal convolution with SiLU. A tile is loaded once for each tap, shifted, mostly from the cache.
 
 Backward is two launches: the gradient before the SiLU, with the taps' partial sums; then its transposed convolution.
@@ -80,8 +80,9 @@ def _inputs(ops: Ops, x_TC: Tensor, taps_CW: Tensor, bounds: Ints) -> tuple[Tens
 
 
 def _convolution(x: Tensor, taps: Tensor, positions: Tensor, transposed: bool) -> Tensor:
-    y, constants = x.new_empty(x.shape), tile(x.shape[1], _WIDEST) | {"TAPS": len(taps), "TRANSPOSED": transposed}
-    _convolve(tile_grid(len(x), constants), x, taps, positions, y, len(x), x.stride(0), **constants)
+    y, constants = x.new_empty(x.shape), tile(x.shape[1], _WIDEST)
+    arguments = x, taps, positions, y, len(x), x.stride(0)
+    _convolve(tile_grid(len(x), constants), *arguments, TAPS=len(taps), TRANSPOSED=transposed, **constants)
     return y
 
 
@@ -93,10 +94,11 @@ def _backward(
     kernels: Kernels, dy_TC: Tensor, x_TC: Tensor, taps_CW: Tensor, bounds: Ints, learns: bool
 ) -> tuple[Tensor, Tensor | None]:
     dy, (x, taps, positions) = dense_rows(dy_TC), _inputs(kernels.ops, x_TC, taps_CW, bounds)
-    dz, constants = x.new_empty(x.shape), tile(x.shape[1], _WIDEST) | {"TAPS": len(taps)}
+    dz, constants = x.new_empty(x.shape), tile(x.shape[1], _WIDEST)
     grid = tile_grid(len(x), constants)
     partial = x.new_empty((grid[0], *taps.shape), dtype=torch.float32) if learns else None
-    _silu_backward(grid, dy, x, taps, positions, dz, partial, len(x), dy.stride(0), x.stride(0), **constants)
+    tensors = dy, x, taps, positions, dz, partial
+    _silu_backward(grid, *tensors, len(x), dy.stride(0), x.stride(0), TAPS=len(taps), **constants)
     return _convolution(dz, taps, positions, transposed=True), None if partial is None else partial.sum(0).T
 
 

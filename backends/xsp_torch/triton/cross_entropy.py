@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """Cross-entropy that reads the logits twice, and leaves their gradient in their place.
 
 A row's maximum and the log of its sum are kept apart: added up, a large maximum would round the other away.

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """All experts' matmuls in one launch. The host knows the counts, so it lists the tiles, and no program searches.
 
 Sums are float32, and float32 inputs are not rounded to TF32. The tiles' buffers fit the 99 kB of shared memory that

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """Launching a Triton kernel, or counting it on meta tensors, which needs no Triton.
 
 Triton compiles a kernel again for each new `tl.constexpr`, and when an integer becomes 1 or a multiple of 16. So a
@@ -71,7 +71,7 @@ def power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def tile(width: int, widest: int | None = None) -> dict[str, int]:
+def tile(width: int, widest: int | None = None) -> dict[str, Any]:
     """The constants of a program that takes ROWS rows by BLOCK columns: whole rows, or `widest` columns at most."""
     block = power_of_2(min(width, widest or width))
     return {"WIDTH": width, "ROWS": max(_TILE // block, 1), "BLOCK": block, "num_warps": 16 if block > _TILE else 8}

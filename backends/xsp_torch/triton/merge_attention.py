@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """Ring attention's merge of a partial output into the float32 total, in one pass and in place."""
 
 from xsp.api.fused import Fused, Table

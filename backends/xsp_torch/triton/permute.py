@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """Moving tokens to their experts' rows and back. A program owns its tokens and all their rows, so needs no atomics."""
 
 import torch

@@ -1,5 +1,7 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """RMSNorm in one pass each way, alone, after a residual add, or before a SiLU gate. A program holds whole rows."""
+
+import functools
 
 import torch
 
@@ -154,7 +156,7 @@ def _unsupported_reason(kernels: Kernels, x_TC: Tensor, *others: object) -> str:
 
 TABLE: Table = {
     "rms_norm": [Fused(TRITON, _rms_norm, _unsupported_reason)],
-    "centred_rms_norm": [Fused(TRITON, lambda *given: _rms_norm(*given, centred=True), _unsupported_reason)],
+    "centred_rms_norm": [Fused(TRITON, functools.partial(_rms_norm, centred=True), _unsupported_reason)],
     "add_rms_norm": [Fused(TRITON, _add_rms_norm, _unsupported_reason)],
     "gated_rms_norm": [Fused(TRITON, _gated_rms_norm, _unsupported_reason)],
 }

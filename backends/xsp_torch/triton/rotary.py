@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """RoPE, after each head's RMSNorm if it has one, in one pass each way.
 
 A row is one head of one token. A program holds it in three parts: the first and the second element of each of the

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="name-defined"
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="name-defined"
 """SwiGLU in one pass each way. Backward can also make the output again, for the down projection's gradient."""
 
 from xsp.api.fused import Fused, Table
