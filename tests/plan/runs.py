@@ -35,13 +35,13 @@ def peaks(mesh, jobs):
     import torch
 
     ops, found = mesh.ops, []
-    borrowed = ops.from_numpy
+    borrowed = ops.adopt
     for arguments in jobs:
         job, own = _joined(mesh, arguments)
         packs = [Pack.join([job.corpus[n] for n in numbers]) for numbers in job.order.micro_batches(1, own.index("dp"))]
         # On a CPU a tensor from NumPy would keep NumPy's memory, which the allocator never sees.
         with (
-            mock.patch.object(ops, "from_numpy", lambda array: borrowed(array).clone()),
+            mock.patch.object(ops, "adopt", lambda array: borrowed(array).clone()),
             torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler,
         ):
             job.trainer(own, job.config.train.dtype).step(packs, 1, 1e-5)

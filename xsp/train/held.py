@@ -1,5 +1,6 @@
 """Weights that are used together, laid out in one flat tensor that a group of ranks can cut into equal shares."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -41,16 +42,17 @@ class Held:
 
     def _place(self, pieces: Sequence[Piece], start: int) -> int:
         """Lay out one piece, or several that are packed together. Gives the place after them."""
-        first = pieces[0]
+        # With a reference cycle, the weights would outlive their trainer until the next garbage collection.
+        first, flat = pieces[0], weakref.proxy(self)
         if len(pieces) == 1:
-            self.slots[first.name] = Slot(self, start, first.shape, first.parameter.trains)
+            self.slots[first.name] = Slot(flat, start, first.shape, first.parameter.trains)
             self.layout.append(first)
             return start + first.size
         experts, outputs, inputs = first.shape
         for number, piece in enumerate(pieces):
             own = range(number * outputs, (number + 1) * outputs)
             shape = experts, len(pieces) * outputs, inputs
-            self.slots[piece.name] = Slot(self, start, shape, piece.parameter.trains, own)
+            self.slots[piece.name] = Slot(flat, start, shape, piece.parameter.trains, own)
         self.layout += [replace(p, box=(range(n, n + 1), *p.box[1:])) for n in first.box[0] for p in pieces]
         return start + len(pieces) * first.size
 
