@@ -85,8 +85,8 @@ def test_a_missing_group_is_named_with_the_layer_that_wants_it(check, monkeypatc
 def test_unsplit_targets_fail_at_the_head(check, monkeypatch):
     plain = blocks.summed_cross_entropy
 
-    def unsplit(inputs, matrices, own, shard, where):
-        return plain(inputs, matrices, own, replace(shard, owners=((range(256),),) * 2), where)
+    def unsplit(inputs, matrices, own, shard, *others):
+        return plain(inputs, matrices, own, replace(shard, owners=((range(256),),) * 2), *others)
 
     monkeypatch.setattr(blocks, "summed_cross_entropy", unsplit)
     problem = only_problem(check("llama", "parallel={sp: 2, pp: 2}"))
@@ -101,7 +101,9 @@ def test_a_collective_that_one_rank_skips_is_named_with_both_ranks_places(check,
         return x if shard.mesh.rank == 1 and shard.mesh.record.place.startswith("model.layers.0") else plain(x, shard)
 
     monkeypatch.setattr(linear, "sum_over_tp", skipping)
-    problem = only_problem(check("llama", "parallel={tp: 2, tp_sequence_parallel: false}", "--world", str(world)))
+    problem = only_problem(
+        check("llama", "parallel={tp: 2, tp_sequence_parallel: false, zero: 0}", "--world", str(world))
+    )
     assert problem.startswith("At model.layers.0 (forward), rank 0 calls all_reduce over tp")
     assert "but rank 1 answers at model.layers.1 (forward)" in problem
 
@@ -165,10 +167,11 @@ def test_a_rank_outside_the_job_is_refused(check):
 @pytest.mark.parametrize(
     ("backend", "target", "family", "more", "portable"),
     [
-        ("torch", "a100", "deepseek_v3", [], {"grouped_matmul"}),
+        ("torch", "a100", "deepseek_v3", [], set()),
         ("torch", "a100", "qwen3_5", ["train.dtype=float32"], {"attention", "delta_rule"}),
         ("torch", "910b", "deepseek_v3", [], set()),
-        ("torch", "910b", "qwen3_5", [], {"delta_rule"}),
+        ("torch", "910b", "qwen3_5", [], set()),
+        ("mindspore", "910b", "qwen3_5", [], {"delta_rule"}),
         ("mindspore", "910b", "llama", ["data.seq_len=524290"], {"attention"}),
     ],
 )
@@ -178,7 +181,7 @@ def test_a_target_lists_where_portable_kernels_would_run(check, monkeypatch, bac
         family, "--target", target, "model.overrides={hidden_size: 2048}", "train.recompute=full", *more
     )
     assert (status, report["problems"]) == (0, [])
-    assert {note.partition(":")[0] for note in report["kernels"] if "portable" in note} == {"softmax_loss", *portable}
+    assert {note.partition(":")[0] for note in report["kernels"] if "portable" in note} == portable
 
 
 def test_a_target_that_the_backend_does_not_run_on_is_refused(check, monkeypatch):
@@ -195,7 +198,8 @@ def test_memory_is_judged_on_the_fullest_pack_though_the_first_are_short(check, 
 
 
 def test_the_peak_lists_gradients_apart_from_activations(check):
-    problem = only_problem(check("llama", "model.overrides.intermediate_size=8000000", "--target", "a100"))
+    job = "model.overrides.intermediate_size=8000000", "train.global_batch=2"
+    problem = only_problem(check("llama", *job, "--target", "a100"))
     assert "gradients 0 B" not in problem
 
 

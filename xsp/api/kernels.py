@@ -25,6 +25,16 @@ from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
 
 DECLINED = "so the portable kernel runs"
+COMPOUND = {
+    "add_rms_norm",
+    "adamw_update",
+    "centred_rms_norm",
+    "gated_rms_norm",
+    "packed_swiglu",
+    "qk_norm_rotary",
+    "top_experts",
+}
+"""Their portable versions call simpler kernels, which may be fused."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from xsp.api.kernels import DECLINED, PORTABLE
+from xsp.api.kernels import COMPOUND, DECLINED, PORTABLE
 from xsp.check.matching import first_mismatch
 from xsp.check.subject import Findings, Subject
 from xsp.errors import XspError
@@ -38,7 +38,7 @@ def rehearse_ranks(
 
 
 def telling_batches(stages: int) -> int:
-    """Memory peaks within so many: the pipeline is still full once two have made the gradients' sums float32."""
+    """Memory peaks within so many: the pipeline is still full when the gradients' buffers exist."""
     return stages + 2
 
 
@@ -60,7 +60,8 @@ def kernel_notes(rehearsals: Mapping[int, Rehearsal]) -> list[str]:
     kernels = [rehearsal.mesh.kernels for rehearsal in rehearsals.values()]
     notes = {note for own in kernels for note in own.explained}
     told = {kernel for kernel, choice in notes if choice.endswith(DECLINED)}
-    portable = {kernel for own in kernels for kernel, used in own.used.items() if PORTABLE in used}
+    ran = (kernel for own in kernels for kernel, used in own.used.items() if PORTABLE in used)
+    portable = {kernel.removesuffix("_backward") for kernel in ran} - COMPOUND
     notes |= {(kernel, f"no fused operator is used, {DECLINED}") for kernel in portable - told}
     return [f"{kernel}: {choice}." for kernel, choice in sorted(notes)]
 

@@ -66,7 +66,10 @@ class SelfAttention(Layer):
             spec.rotary.interleaved,
             float(spec.rotary.scale),
         )
-        mesh.axes(self.name, tokens=len(joined), qkv=sum(packed.widths)).check(qkv_TC, "tokens qkv")
+        kv_TC = mesh.ops.narrow(qkv_TC, 1, range(qkv_TC.shape[1])[packed.widths[0] :])
+        mesh.axes(self.name, tokens=len(joined), both=2, kv=packed.kv_heads, dim=spec.dim).check(
+            kv_TC, "tokens (both kv dim)"
+        )
         norms, (cos_T1D, sin_T1D) = [weights[norm.weight.name] for norm in self.norms], spec.rotary.tables(joined)
         q_THD, k_TKD, v_TKD, *gate = mesh.kernels.qk_norm_rotary(qkv_TC, norms, cos_T1D, sin_T1D, packed)
         results = memo if memo.keeps_attention else None

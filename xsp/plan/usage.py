@@ -83,7 +83,7 @@ def busiest_work(subject: Subject, step: int, rehearsals: Mapping[int, Rehearsal
 
 
 def _work(rehearsal: Rehearsal, batches: int) -> Work:
-    """Each micro-batch that was left out counts as the one before the last, by when gradients add up in float32."""
+    """Each micro-batch that was left out counts as the one before the last, which also adds to earlier gradients."""
     done, visits = _batches(rehearsal), [visit for visit in rehearsal.visits if visit.place != LOADING]
     repeated = sum((visit.work for visit in visits if visit.batch == done - 2), Work())
     return sum([*(visit.work for visit in visits), *[repeated] * (batches - done)], Work())
@@ -119,16 +119,21 @@ def _batches(rehearsal: Rehearsal) -> int:
 
 
 def _sent(rehearsal: Rehearsal, batches: int) -> Counter[str]:
-    """Each micro-batch that was left out is taken to send the mean of those before the last, which ends the sums."""
+    """Each micro-batch that was left out is taken to send the mean activations of those before the last.
+
+    Of weights and gradients it sends what the one before the last did: the first also gathers, and the last also sums.
+    """
     done = _batches(rehearsal)
     sent: Counter[str] = Counter()
     repeated: Counter[str] = Counter()
     for visit in rehearsal.visits:
         for entry in visit.entries:
             sent[_axis(entry)] += entry.sent
-            if visit.batch < done - 1 and entry.group != str(WORLD):
+            if entry.lane == Lane.WEIGHTS.value:
+                repeated[_axis(entry)] += entry.sent * (done - 1) * (visit.batch == done - 2)
+            elif visit.batch < done - 1 and entry.group != str(WORLD):
                 repeated[_axis(entry)] += entry.sent
-    return sent + Counter({axis: size * (batches - done) // (done - 1) for axis, size in repeated.items()})
+    return sent + Counter({axis: size * (batches - done) // (done - 1) for axis, size in (+repeated).items()})
 
 
 def _axis(entry: Entry) -> str:
