@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,8 @@ def real_calls(mesh, folder):
     for communicator in {group.communicator for group in mesh.groups.values()} - {None}:
         for name in ("all_reduce", "all_gather", "reduce_scatter", "send_recv"):
             setattr(communicator, name, noting(name, getattr(communicator, name)))
+        into = communicator.all_gather_into
+        communicator.all_gather_into = lambda out, x, into=into: noting("all_gather", partial(into, out))(x)
     jobs.train(mesh, folder, [[BATCHES]], 1e-3, export=False)
     return list(found)
 

@@ -230,7 +230,7 @@ class Collector:
             cells = [ops.reshape(ops.cast(x, self._dtype), [x.shape[0] * x.shape[1], shape[1]]) for x in parts.values()]
             return ops.take(ops.concat(cells), self._exchange.routes.index(route, None))
         if blocks == len(parts) == 1 and not any(route.own.values()):
-            return ops.reshape(ops.cast(*parts.values(), self._dtype), shape)
+            return ops.reshape(ops.cast(parts[route.parts[0]], self._dtype), shape)
         buffer = ops.empty(shape, self._dtype)
         for part, x in reversed(parts.items()):
             for block in route.arrived[part]:
