@@ -61,25 +61,32 @@ def vjp(function: Callable[..., Tensors], inputs: Tensors) -> tuple[Tensors, Pul
     leaves = tuple(x.data for x in inputs)
     for leaf in leaves:
         leaf._requires_grad = True
+    caught: list[Tensor] = [None] * len(leaves)
     with recording(True):
-        outputs = function(*leaves)
+        outputs = function(*(_catching(leaves, caught) if _LEAKS_RETURNED_GRADIENTS else leaves))
     linked = {n: y for n, y in enumerate(outputs) if y._requires_grad}
 
     def pullback(grads: Tensors) -> Tensors:
-        found = [None] * len(leaves)
+        found: Tensors = [None] * len(leaves)
         if linked:
             seeds = tuple(grads[n] for n in linked)
-            found = _gradients(tuple(linked.values()), seeds, leaves)
+            found = run_backward(tuple(linked.values()), seeds, False, False, leaves, True, accumulate_grad=False)
+        if _LEAKS_RETURNED_GRADIENTS:
+            found = [caught.pop(0) for _ in leaves]
         return [ops.zeros(x.shape, x.dtype) if grad is None else grad for x, grad in zip(leaves, found, strict=True)]
 
     return [y.data for y in outputs], pullback
 
 
-def _gradients(outputs: Tensors, seeds: Tensors, leaves: Tensors) -> Any:
-    if not _LEAKS_RETURNED_GRADIENTS:
-        return run_backward(outputs, seeds, False, False, leaves, True, accumulate_grad=False)
-    run_backward(outputs, seeds, False, False, leaves, True, accumulate_grad=True)
-    found = [leaf._grad for leaf in leaves]
-    for leaf in leaves:
-        leaf._grad = None
-    return found
+def _catching(leaves: Tensors, caught: list[Tensor]) -> Tensors:
+    """Aliases whose gradients end in `caught`. A leaf's `grad` would clone a shared one, which a CPU cannot do."""
+
+    def alias(n: int) -> Tensor:
+        def backward(_: Tensors, grads: Tensors) -> Tensors:
+            caught[n] = grads[0]
+            return [None]
+
+        made = Custom.apply((lambda x: ([x.data], []), backward), leaves[n])
+        return made[0] if isinstance(made, tuple) else made
+
+    return [alias(n) for n in range(len(leaves))]

@@ -25,7 +25,7 @@ def host_view(x: Tensor) -> NDArray[Any]:
     dtype = numpy_dtype(str(x.dtype).lower())
     strides = [stride * dtype.itemsize for stride in x.stride()]
     span = sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)) + dtype.itemsize
-    return np.ndarray(x.shape, dtype, (ctypes.c_char * span).from_address(x.data_ptr()), 0, strides)
+    return np.ndarray(x.shape, dtype, memoryview((ctypes.c_char * span).from_address(x.data_ptr())), 0, strides)
 
 
 class CpuOps(MindSporeOps):
