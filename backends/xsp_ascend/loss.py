@@ -3,6 +3,7 @@
 CANN's CrossEntropyLoss gives its loss in the dtype of the logits, and its LogSumExp is several passes in float32.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,8 +12,12 @@ from xsp.api.fused import NO_GAIN
 from xsp.api.kernels import Kernels
 from xsp.api.ops import Tensor, Tensors
 from xsp.api.softmax_loss import Combine
+from xsp.layout.segments import blocks_of
 from xsp.layout.shard import Ints
 from xsp_ascend.operators import HALVES, Entries, Operators, unsupported
+
+_WIDE_ROWS = 1024
+"""The most rows of logits that exist in float32 at once."""
 
 
 def entries(cann: Operators) -> Entries:
@@ -29,18 +34,20 @@ def _softmax_loss(
     ops, (tokens, vocabulary), dtype = kernels.ops, logits_TV.shape, kernels.ops.dtype(logits_TV)
     held = (targets_T >= 0) & (targets_T < vocabulary)
     columns = (targets_T * held).astype(np.int64)
-    flat_T, columns_T = ops.split(
-        ops.from_numpy(np.r_[np.arange(tokens) * vocabulary + columns, columns]), [tokens] * 2
-    )
-
-    def at_targets(x_TV: Tensor) -> Tensor:
-        return ops.take(ops.reshape(x_TV, [tokens * vocabulary]), flat_T)
-
+    places = np.arange(tokens) % _WIDE_ROWS * vocabulary + columns
+    flat_T, columns_T = ops.split(ops.from_numpy(np.r_[places, columns]), [tokens] * 2)
     logits_TV, held_T = ops.contiguous(logits_TV), ops.from_numpy(held.astype(np.float32))
-    log_p_T = at_targets(cann.log_softmax(ops.cast(logits_TV, "float32")))
+
+    def at_targets(function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Of a function of the logits, which is taken of a few rows at a time."""
+        runs = blocks_of(range(tokens), _WIDE_ROWS)
+        flats = (ops.reshape(function(ops.narrow(logits_TV, 0, run)), [len(run) * vocabulary]) for run in runs)
+        return ops.concat(list(map(ops.take, flats, (ops.narrow(flat_T, 0, run) for run in runs))))
+
+    log_p_T = at_targets(lambda x_TV: cann.log_softmax(ops.cast(x_TV, "float32")))
     grad_TV = ops.softmax(logits_TV)
     if combine:
-        own_T = ops.cast(at_targets(logits_TV), "float32") - log_p_T
+        own_T = ops.cast(at_targets(lambda x_TV: x_TV), "float32") - log_p_T
         log_share_T = own_T - combine(own_T)
         log_p_T = log_p_T + log_share_T
         grad_TV = grad_TV * ops.reshape(ops.cast(ops.exp(log_share_T), dtype), [tokens, 1])

@@ -15,9 +15,11 @@ def target_tiles(shard: MeshShard, width: int) -> list[Ints]:
     """The rows that have a target.
 
     A tile's logits are about as large as the weight: smaller tiles would spend their time adding to its gradient.
+    An accelerator's fused loss keeps little beside the logits, so its tiles are larger.
     """
-    scored = np.flatnonzero(shard.targets != IGNORE)
-    return [scored[tile.start : tile.stop] for tile in blocks_of(range(len(scored)), min(max(width, 128), 2048))]
+    scored, mesh = np.flatnonzero(shard.targets != IGNORE), shard.mesh
+    size = 4096 if mesh.ops.launch_bound and mesh.kernels.has_own("softmax_loss") else min(max(width, 128), 2048)
+    return [scored[tile.start : tile.stop] for tile in blocks_of(range(len(scored)), size)]
 
 
 def own_projection(hidden: Tensor, head_weight: Tensor, shard: MeshShard, where: str) -> tuple[Tensor, Tensor, range]:
