@@ -45,7 +45,7 @@ def both_ways(mesh):
     ops, layer, shard = mesh.ops, layer_with_lora(), xsp.pack(jobs.documents(TOKENS)).shard(mesh)
     weights, trained = weights_of(layer, mesh), [parameter for parameter in layer.parameters if parameter.trains]
     x, dy = (ops.from_numpy(values(name, (TOKENS, WIDTH))[shard.indices]) for name in ("x", "dy"))
-    projected = ops.concat(project(layer.inward, weights, x, shard), 1).shape
+    projected = ops.concat(project([layer.inward], weights, x, shard), 1).shape
 
     def function(x, *factors):
         return [layer(weights | {p.name: f for p, f in zip(trained, factors, strict=True)}, x, shard, Memo())]
@@ -112,9 +112,9 @@ def rows_kept(mesh):
     weights = {name: weight.requires_grad_() for name, weight in weights_of(layer, mesh).items()}
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        project(layer.inward, weights, torch.zeros(len(shard), 32, requires_grad=True), shard)
+        project([layer.inward], weights, torch.zeros(len(shard), 32, requires_grad=True), shard)
     return {(tuple(x.shape), x.untyped_storage().nbytes() // 4) for x in saved if x.shape[0] in (len(shard), TOKENS)}
 
 
 def test_backward_keeps_only_this_ranks_tokens_and_the_adapters_narrow_activations(pool):
-    assert pool.run(rows_kept, backend="torch-cpu", tp=2)[0] == {((128, 32), 128 * 32), ((256, 8), 256 * 8)}
+    assert pool.run(rows_kept, backend="torch-cpu", tp=2)[0] == {((128, 32), 128 * 32), ((256, 4 * 8), 256 * 4 * 8)}
