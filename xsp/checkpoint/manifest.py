@@ -4,17 +4,15 @@ import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from xsp.checkpoint.checksums import matches
 from xsp.errors import InputError
-from xsp.hub.threads import in_threads
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 _FILE = re.compile(r"rank-\d+\.safetensors")
-_AT_ONCE = 256 << 10
 
 
 class DamageError(InputError):
@@ -56,19 +54,13 @@ class Manifest:
 
     def verify(self, folder: Path, share: slice = slice(None)) -> None:
         """Compare a `share` of the files with their checksums."""
-        in_threads([partial(_verify, folder / name, wanted) for name, wanted in sorted(self.files.items())[share]])
-
-
-def _verify(path: Path, sha256: str) -> None:
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while data := file.read(_AT_ONCE):
-                digest.update(data)
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    if digest.hexdigest() != sha256:
-        raise DamageError(f"{path} does not match its checksum.")
+        for name, wanted in sorted(self.files.items())[share]:
+            try:
+                intact = matches(folder / name, wanted)
+            except OSError as error:
+                raise _unreadable(folder / name, error) from None
+            if not intact:
+                raise DamageError(f"{folder / name} does not match its checksum.")
 
 
 def _unreadable(path: Path, error: OSError) -> InputError:

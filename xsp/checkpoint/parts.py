@@ -1,10 +1,10 @@
 """A rank's file. Its tensors are named like `mean/model.norm.weight/0:512`: a kind, a tensor and a box of it."""
 
-import hashlib
 import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from xsp.checkpoint.checksums import Checksums
 from xsp.checkpoint.manifest import DamageError, Manifest
 from xsp.errors import InputError
 from xsp.hub.tensorfile import make_header
+from xsp.hub.threads import in_threads
 from xsp.hub.weights import WeightReader
 from xsp.nn.parameter import Box, Piece
 
 WEIGHT, MEAN, SQUARE = "weight", "mean", "square"
+
+_THREAD_BYTES = 1 << 20
+"""The least that is worth a thread."""
 
 
 class Share(NamedTuple):
@@ -39,14 +44,13 @@ def write_part(path: Path, shares: Sequence[Share]) -> str:
     bodies = (
         share.values()[: sum(map(math.prod, own.values()))].data for share, own in zip(shares, boxes, strict=True)
     )
-    digest = hashlib.sha256()
+    checksums = Checksums()
     with path.open("wb") as file:
         for data in chain([memoryview(header)], bodies):
-            digest.update(data)
-            file.write(data)
+            in_threads([partial(checksums.update, data), partial(file.write, data)], most=data.nbytes // _THREAD_BYTES)
         file.flush()
         os.fsync(file.fileno())
-    return digest.hexdigest()
+    return checksums.finish(path)
 
 
 def _boxes_of(share: Share) -> Iterator[tuple[str, tuple[int, ...]]]:
