@@ -1,5 +1,6 @@
 """A bucket: the gradient and the optimizer state of weights that are held together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,7 +29,8 @@ class _State:
 class Bucket:
     """This rank updates its share of the weights. `replicas` in its stage, and `ties` in others, update the same."""
 
-    def __init__(self, held: Held, read: Read, replicas: Group, ties: Group) -> None:
+    def __init__(self, held: Held, read: Read, moments: Sequence[Read], replicas: Group, ties: Group) -> None:
+        """AdamW's two `moments` come from a checkpoint. Without them, they start at zero."""
         self.held, self.replicas, self.ties = held, replicas, ties
         self._ops, self._shares = held.mesh.ops, held.shares
         self._terms = 0
@@ -37,17 +39,11 @@ class Bucket:
 
         decaying = sum(piece.size for piece in held.pieces if piece.parameter.decays)
         edge = min(max(decaying - held.own.start, 0), len(held.own))
-        self._runs = {decays: run for decays, run in ((True, held.own[:edge]), (False, held.own[edge:])) if run}
-        self._states = [
-            _State(decays, master, *(self._ops.zeros(master.shape, "float32") for _ in range(2)))
-            for decays, master in zip(self._runs, held.load(read, list(self._runs.values())), strict=True)
-        ]
-
-    def restore(self, mean: Read, square: Read) -> None:
-        wanted = [(run, "float32") for run in self._runs.values()]
-        for kind, read in {"mean": mean, "square": square}.items():
-            for state, values in zip(self._states, load_flat(self._ops, self.held.layout, read, wanted), strict=True):
-                setattr(state, kind, values)
+        runs = {decays: run for decays, run in ((True, held.own[:edge]), (False, held.own[edge:])) if run}
+        masters, wanted = held.load(read, list(runs.values())), [(run, "float32") for run in runs.values()]
+        saved = [load_flat(self._ops, held.layout, moment, wanted) for moment in moments]
+        means, squares = saved or [[self._ops.zeros(x.shape, "float32") for x in masters] for _ in range(2)]
+        self._states = list(map(_State, runs, masters, means, squares))
 
     def shares(self) -> list[Share]:
         """For a checkpoint. Of all ranks that have the same, one gives them."""

@@ -1,7 +1,7 @@
 """The weights of this rank's stage and their AdamW, bucket by bucket."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -34,7 +34,9 @@ class _Kind(NamedTuple):
 class Optimizer:
     """Lends each block its weights and takes its gradients. One collective travels while the next is prepared."""
 
-    def __init__(self, model: Model, mesh: Mesh, dtype: str, read: Read, sharding: Sharding) -> None:
+    def __init__(
+        self, model: Model, mesh: Mesh, dtype: str, read: Read, sharding: Sharding, moments: Sequence[Read] = ()
+    ) -> None:
         self.dtype, self._ops, self._zero = dtype, mesh.ops, sharding.zero
         self._travelling: Pending[None] = Pending.ready(None)
         self._joining: list[Pending[None]] = []
@@ -55,7 +57,7 @@ class Optimizer:
                 self.exact |= {piece.name: held for piece in pieces if kind.exact}
                 continue
             ties = mesh.grid.among(kind.stages) if len(kind.stages) > 1 else ALONE
-            bucket = Bucket(held, read, mesh.group(replicas, Lane.WEIGHTS), mesh.group(ties, Lane.WEIGHTS))
+            bucket = Bucket(held, read, moments, mesh.group(replicas, Lane.WEIGHTS), mesh.group(ties, Lane.WEIGHTS))
             self._first_user[bucket] = kind.users[0]
             for block in kind.users:
                 self._buckets[block].append(bucket)

@@ -68,10 +68,8 @@ class Trainer:
         self._model, self._config, self._blocks = model, config, model.stage(mesh.grid, mesh.index("pp"))
         self.updates = saved.manifest.updates if saved else 0
         self._loads: dict[str, Ints] = {}
-        self.optimizer = Optimizer(model, self.mesh, dtype, read, sharding)
-        if saved:
-            for bucket in self.optimizer.buckets:
-                bucket.restore(*(partial(_read_saved, saved, kind) for kind in (MEAN, SQUARE)))
+        moments = [partial(_read_saved, saved, kind) for kind in (MEAN, SQUARE)] if saved else []
+        self.optimizer = Optimizer(model, self.mesh, dtype, read, sharding, moments)
 
     def step(self, micro_batches: Sequence[Pack], total_targets: int, rate: float) -> StepResult:
         """One update. A step with no targets, or whose loss or gradient is not finite, changes nothing."""
