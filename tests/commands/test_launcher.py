@@ -29,12 +29,15 @@ def failure_of(work):
 def test_ranks_meet_on_loopback_and_share_the_cores(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth7")
     monkeypatch.setenv("MS_ROLE", "MS_WORKER")
+    monkeypatch.setenv("XSP_BACKEND", "torch-cpu")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     cores = usable_cores()
     for rank, share in zip(described_ranks(tmp_path), divide(cores, 2), strict=True):
         assert rank["XSP_RENDEZVOUS"].startswith("file://")
         assert {rank[f"{library}_SOCKET_IFNAME"] for library in ("GLOO", "NCCL", "HCCL")} <= {"lo", "lo0"}
         assert "MS_ROLE" not in rank
+        assert rank["GLIBC_TUNABLES"].startswith("glibc.malloc.tcache_count=0")
         assert rank["OMP_NUM_THREADS"] == str(share.threads)
         assert not (share.cpus and rank["cpus"]) or set(rank["cpus"]) == share.cpus
     assert usable_cores() == cores

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from xsp.api import machine
 from xsp.commands.cores import Share, divide, usable_cores
 from xsp.commands.failure import FAILED, Failure
 from xsp.commands.rank import leave_work, reported_failures
@@ -19,6 +20,8 @@ from xsp.layout.launch import MSRUN_ROLE, Launch
 
 _Process = subprocess.Popen[bytes]
 
+_COMPACT_HEAP = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+"""glibc's caches of small blocks keep the holes between freed tensors from merging, which wastes a tenth of the heap."""
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0
 """For which the others may go on after a rank has died, to say where they missed it."""
@@ -63,10 +66,16 @@ def _noted_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _runs_on_cpu() -> bool:
+    chosen = os.environ.get("XSP_BACKEND", "").strip().endswith("-cpu")
+    return chosen or not any(map(machine.count_cards, ("nvidia", "davinci")))
+
+
 def _start(place: Launch, share: Share, folder: Path) -> _Process:
     loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     environment = {
         "OMP_NUM_THREADS": str(share.threads),
+        **({"GLIBC_TUNABLES": _COMPACT_HEAP} if _runs_on_cpu() else {}),
         **os.environ,
         **place.environment(),
         "GLOO_SOCKET_IFNAME": loopback,
