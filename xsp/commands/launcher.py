@@ -21,7 +21,7 @@ from xsp.layout.launch import MSRUN_ROLE, Launch
 _Process = subprocess.Popen[bytes]
 
 _COMPACT_HEAP = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-"""glibc's caches of small blocks keep the holes between freed tensors from merging, which wastes a tenth of the heap."""
+"""glibc's caches of small blocks keep the holes between freed tensors from merging, and so waste memory."""
 _POLL_SECONDS = 0.05
 _LAST_WORDS_SECONDS = 5.0
 """For which the others may go on after a rank has died, to say where they missed it."""
