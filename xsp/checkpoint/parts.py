@@ -47,7 +47,8 @@ def write_part(path: Path, shares: Sequence[Share]) -> str:
     checksums = Checksums()
     with path.open("wb") as file:
         for data in chain([memoryview(header)], bodies):
-            in_threads([partial(checksums.update, data), partial(file.write, data)], most=data.nbytes // _THREAD_BYTES)
+            both: list[Callable[[], object]] = [partial(checksums.update, data), partial(file.write, data)]
+            in_threads(both, most=data.nbytes // _THREAD_BYTES)
         file.flush()
         os.fsync(file.fileno())
     return checksums.finish(path)
