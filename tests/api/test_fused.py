@@ -8,6 +8,7 @@ import pytest
 from xsp.api.fused import METHODS, PORTABLE, Fused, broken_limit, chained
 from xsp.api.kernels import Kernels
 from xsp.api.probes import PROBES
+from xsp.errors import InputError
 
 
 def constant(value, most_rows):
@@ -47,6 +48,11 @@ def test_the_compound_kernels_use_what_a_subclass_overrides(mesh):
     )
     assert [np.unique(ops.to_numpy(y)).tolist() for y in results] == [[2], [3], [2]]
     assert [name for name in METHODS if kernels.has_own(name)] == ["rms_norm", "swiglu"]
+
+
+def test_a_name_that_is_no_kernel_is_refused(mesh):
+    with pytest.raises(InputError, match="Did you mean 'rms_norm'"):
+        Kernels(mesh.ops, {"rmsnorm": [constant(7, 1)]})
 
 
 def test_the_start_up_check_has_a_probe_for_every_kernel():

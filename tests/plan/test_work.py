@@ -15,6 +15,7 @@ from xsp.api.backend import Usage, Work
 from xsp.config.load import load
 from xsp.layout.grid import Grid
 from xsp.layout.hardware import A100
+from xsp.nn.logits import target_tiles
 from xsp.nn.lora import Lora, adapt
 from xsp.plan import pace, usage
 from xsp.train.rehearsal import Rehearsal, shapes_backend
@@ -98,6 +99,13 @@ def test_qkv_and_gate_up_are_one_matmul_each(monkeypatch, family, lora, matmuls,
     monkeypatch.setattr(kernels, "grouped_matmul", noting_grouped)
     run()
     assert (counts[place, "plain"], counts[place, "grouped"]) == (matmuls, grouped)
+
+
+@pytest.mark.parametrize(("backend", "dtype", "rows"), [("torch-npu", "bfloat16", 4096), ("torch-npu", "float32", 128)])
+def test_only_a_fused_loss_gets_large_tiles(backend, dtype, rows):
+    mesh = Rehearsal.of(shapes_backend(like=backend), Grid(), 0).mesh
+    tiles = target_tiles(mesh.ops.zeros([5000, 64], dtype), 100, xsp.pack(jobs.documents(5000)).shard(mesh))
+    assert len(tiles[0]) == rows
 
 
 def test_micro_batches_that_are_left_out_count_like_those_that_ran(job, plan, monkeypatch):

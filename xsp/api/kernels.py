@@ -21,6 +21,7 @@ from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.api.pointwise import QKVSpec
 from xsp.api.routing import Permutation
 from xsp.api.softmax_loss import Combine, softmax_loss
+from xsp.errors import unknown
 from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
 
@@ -53,6 +54,8 @@ class Kernels:
 
     def __init__(self, ops: Ops, fused: Table | None = None, *, logs: bool = True) -> None:
         self.ops, self.fused = ops, fused or {}
+        for name in self.fused.keys() - METHODS.keys():
+            raise unknown("kernel", name, METHODS)
         self.used: dict[str, set[str]] = {}
         """For each kernel that has run, its implementations: `PORTABLE`, or the name of a fused operator."""
         self.explained: set[tuple[str, str]] = set()
@@ -70,6 +73,10 @@ class Kernels:
         method = METHODS[kernel]
         overridden = getattr(getattr(self, method), "__func__", None) is not getattr(Kernels, method)
         return overridden or kernel in self.fused
+
+    def fuses(self, kernel: str, *arguments: object) -> bool:
+        """Whether an entry of the table takes these arguments."""
+        return any(not entry.unsupported_reason(self, *arguments) for entry in self.fused.get(kernel, ()))
 
     def ran(self, kernel: str, implementation: str = PORTABLE) -> None:
         self.used.setdefault(kernel, set()).add(implementation)

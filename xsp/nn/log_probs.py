@@ -30,7 +30,7 @@ def _terms(hidden_TC: Tensor, weight_VC: Tensor, own: range, shard: MeshShard) -
     Each token's weight in the loss is known only in backward, so that makes the tiles again.
     """
     mesh, ops, targets = shard.mesh, shard.mesh.ops, shard.targets
-    dtype, tiles = ops.dtype(hidden_TC), target_tiles(shard, hidden_TC.shape[1])
+    dtype, tiles = ops.dtype(hidden_TC), target_tiles(hidden_TC, len(own), shard)
     wants_hidden, wants_weight = ops.needs_grad(hidden_TC), ops.needs_grad(weight_VC)
 
     def scored(x_TC: Tensor, weight_VC: Tensor, rows: Ints) -> tuple[Tensor, Tensor]:

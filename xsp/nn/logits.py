@@ -11,14 +11,16 @@ from xsp.layout.segments import blocks_of
 from xsp.layout.shard import IGNORE, Ints, even_split
 
 
-def target_tiles(shard: MeshShard, width: int) -> list[Ints]:
+def target_tiles(hidden_TC: Tensor, vocabulary: int, shard: MeshShard) -> list[Ints]:
     """The rows that have a target.
 
     A tile's logits are about as large as the weight: smaller tiles would spend their time adding to its gradient.
     An accelerator's fused loss keeps little beside the logits, so its tiles are larger.
     """
-    scored, mesh = np.flatnonzero(shard.targets != IGNORE), shard.mesh
-    size = 4096 if mesh.ops.launch_bound and mesh.kernels.has_own("softmax_loss") else min(max(width, 128), 2048)
+    scored, ops = np.flatnonzero(shard.targets != IGNORE), shard.mesh.ops
+    one_row = ops.empty([1, vocabulary], ops.dtype(hidden_TC)), np.zeros(1, np.int64)
+    fused = ops.launch_bound and shard.mesh.kernels.fuses("softmax_loss", *one_row)
+    size = 4096 if fused else min(max(hidden_TC.shape[1], 128), 2048)
     return [scored[tile.start : tile.stop] for tile in blocks_of(range(len(scored)), size)]
 
 

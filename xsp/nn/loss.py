@@ -57,7 +57,7 @@ def summed_cross_entropy(
         dhiddens = [ops.zeros(x.shape if on else [0], dtype) for x, on in zip(hiddens, wanted, strict=True)]
         # For a direct matrix the input is the empty anchor.
         dweights = [ops.zeros(x.shape, "float32") for x in tensors[count:]]
-        for rows in target_tiles(shard, hiddens[0].shape[1]):
+        for rows in target_tiles(hiddens[0], len(own), shard):
             index = ops.from_numpy(rows)
             xs = [ops.take(hidden, index) for hidden in hiddens]
             logits = ops.linear(xs[0], weights[0])
