@@ -15,7 +15,7 @@ def watched_failures(mesh):
     """The suite's failures, and the methods of the backend's interfaces that it never called."""
     parts = {Ops: mesh.ops, Kernels: mesh.kernels, Communicator: mesh.group(SEQUENCE).communicator}
     names = {name: part for kind, part in parts.items() for name in vars(kind) if name[0] != "_"}
-    bookkeeping = {"ran", "explain", "decline", "trial", "has_own"}
+    bookkeeping = {"ran", "explain", "decline", "trial", "has_own", "fuses"}
     unused = {name for name, part in names.items() if callable(getattr(part, name))} - bookkeeping
 
     def watch(name, plain):
@@ -47,6 +47,13 @@ def load(launch):
     return replace(backend, name="acme")
 
 
+def load_copying(launch):
+    backend = load(launch)
+    narrow = backend.ops.narrow
+    backend.ops.narrow = lambda *given: narrow(*given).clone()
+    return backend
+
+
 def load_faulty(launch):
     backend = load(launch)
     ops = backend.ops
@@ -57,12 +64,13 @@ def load_faulty(launch):
 
 @pytest.fixture
 def conform(tmp_path):
-    """Runs the suite as a third party would, with a package of their own that registers two backends."""
+    """Runs the suite as a third party would, with a package of their own that registers its backends."""
     (tmp_path / "acme_xsp.py").write_text(OUTSIDE)
     package = tmp_path / "acme_xsp-1.0.dist-info"
     package.mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: acme-xsp\nVersion: 1.0\n")
-    (package / "entry_points.txt").write_text("[xsp.backends]\nacme = acme_xsp:load\nfaulty = acme_xsp:load_faulty\n")
+    others = "".join(f"{name} = acme_xsp:load_{name}\n" for name in ("copying", "faulty"))
+    (package / "entry_points.txt").write_text(f"[xsp.backends]\nacme = acme_xsp:load\n{others}")
 
     def run(backend, *arguments):
         environment = {**os.environ, "PYTHONPATH": str(tmp_path), "XSP_BACKEND": backend}
@@ -87,6 +95,13 @@ def test_a_gradient_that_is_one_percent_off_fails_by_name(conform):
         f"FAILED on rank 0  ops: log, {layout} (float32): the gradient of input 0"
         for layout in ("contiguous", "strided")
     ]
+
+
+@pytest.mark.slow
+def test_a_backend_whose_parts_are_copies_cannot_start(conform):
+    done = conform("copying", "--ranks", "1")
+    assert done.returncode == 2
+    assert "must give views" in done.stderr
 
 
 def test_an_unknown_backend_is_refused_with_the_outside_ones_listed(conform):

@@ -56,7 +56,22 @@ def _load(name: str, launch: Launch) -> Backend:
         if isinstance(error, RuntimeError) and "backend extension" not in str(error):
             raise
         raise _does_not_load(name, error) from error
+    if name not in BACKENDS.builtin:
+        _require_views(backend)
     return replace(backend, kernels=Kernels(backend.ops)) if wants_portable_kernels() else backend
+
+
+def _require_views(backend: Backend) -> None:
+    """Gradients and weights are written through views. If those were copies, training would go wrong in silence."""
+    ops = backend.ops
+    flat = ops.zeros([8], "float32")
+    part = ops.split(ops.reshape(ops.narrow(flat, 0, range(2, 8)), [3, 2]), [1, 2])[1]
+    ops.copy_into(part, ops.zeros([2, 2], "float32") + 1.0)
+    if ops.to_numpy(flat).tolist() != [0] * 4 + [1] * 4:
+        raise InputError(
+            f"The backend {backend.name} cannot start, because a write into a part of a tensor does not reach that "
+            "tensor. Its narrow, reshape and split must give views, and its copy_into must write in place."
+        )
 
 
 def _does_not_load(name: str, error: Exception) -> InputError:
