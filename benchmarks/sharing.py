@@ -67,4 +67,5 @@ def _held(model: Model, shard: MeshShard) -> int:
     with Storages() as storages:
         run.forward()
     # The loss takes the head's gradient during forward. That is no activation.
-    return storages.alive(but_shape=(_VOCABULARY, _HEADS * DIM))
+    (gradient,) = (x for bucket in optimizer.buckets if (x := bucket.held.grads.values) is not None)
+    return storages.alive(but_shape=gradient.shape)
