@@ -112,8 +112,8 @@ def test_gradients_that_travel_in_bfloat16_sum_exactly_as_those_that_travel_in_f
     folder = reference.checkpoint()
     (wide, _), (narrow, sent) = (pool.run(bfloat16_sums, folder, zero, backend="torch-cpu", sp=2)[0] for zero in (0, 1))
     assert_close(narrow, wide, 0)
-    # Half of them leave in 2 bytes, and the test itself then gathers the other half in 4.
-    assert sent == sum(grad.size for grad in wide.values()) * (2 + 4) / 2
+    # Half of the weights and of the gradients leave in 2 bytes, and the test itself then gathers the other half in 4.
+    assert sent == sum(grad.size for grad in wide.values()) * (2 + 2 + 4) / 2
 
 
 def test_a_tied_weights_terms_add_up_in_bfloat16_also_after_a_step_without_an_update(pool):

@@ -53,6 +53,7 @@ class Embedding(Block):
             tokens, slots = np.unique(ids[kept] - own.start, return_inverse=True)
             rows = ops.cast(ops.take(grads[0], ops.from_numpy(kept)), "float32")
             sums = ops.index_add(ops.zeros([len(tokens), width], "float32"), ops.from_numpy(slots), rows)
+            sums = ops.cast(sums, ops.dtype(grads[0]))
 
             def write(target: Tensor, add: bool, _: range) -> None:
                 if not add:
