@@ -237,9 +237,13 @@ def join(
     mesh = Mesh(backend, grid, transport.rank if transport else 0, transport, {}, Record(), Waits(backend.device))
     mesh = mesh.including([(Lane.WEIGHTS, WORLD)])
     if facts is not None:
-        require_agreement(
-            mesh, {**facts, "the backend": backend.name, "XSP_CHECK": "strict" if _is_strict() else "unset"}
-        )
+        try:
+            require_agreement(
+                mesh, {**facts, "the backend": backend.name, "XSP_CHECK": "strict" if _is_strict() else "unset"}
+            )
+        except InputError:  # All ranks refuse together. With groups left open, gloo can abort Python's exit.
+            mesh.close()
+            raise
     mesh = mesh.including(standard_groups(grid))
     # Plans and sums depend on which ranks share a node, and all ranks must take the same view of that.
     smallest = int(mesh.gather_numbers([launch.local_world if launch.world > 1 else grid.world]).min())
