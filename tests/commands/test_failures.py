@@ -31,7 +31,7 @@ def test_a_frozen_rank_is_named_with_the_call_that_it_missed(job):
     assert parent.returncode == 1
     assert not any(map(is_alive, ranks))
     assert re.fullmatch(
-        r"xsp: After \d+ s: at .+, rank 1 did not arrive at the all_\w+ over .+ ranks 0-1\. .*\n", errors
+        r"xsp: After \d+ s: at .+, rank 1 did not arrive at the (all_\w+|send_recv) over .+ ranks 0-1\. .*\n", errors
     )
 
 
