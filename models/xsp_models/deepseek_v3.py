@@ -1,4 +1,4 @@
-"""DeepSeek-V3: multi-head latent attention (MLA), a few dense layers, then MoE with grouped sigmoid top-k routing."""
+"""DeepSeek-V3 and Kimi K2: multi-head latent attention (MLA), and MoE with grouped sigmoid top-k routing."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,50 +8,55 @@ from xsp.hub.config.hf_config import HFConfig
 from xsp.hub.config.rope import read_rope
 from xsp.nn.blocks import Sublayer
 from xsp.nn.latent_attention import LatentAttention, LatentSpec
-from xsp.nn.mlp import SwiGLU
 from xsp.nn.model import Model
-from xsp.nn.moe import MixtureOfExperts
 from xsp.nn.rotary import Rotary
 from xsp.nn.router import RoutingSpec
-from xsp_models.common import build_decoder, read_init
+from xsp_models.common import MLPFactory, build_decoder, read_init
+from xsp_models.moe import DEBUG_EXPERTS, deepseek_mlps, read_grouped_routing, without_mtp
+
+DEBUG_LATENT: dict[str, Any] = DEBUG_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
 
 
-# Every token is routed to every expert, because in 16 bits two machines would not select the same top-k.
-@debug_config(
-    num_key_value_heads=4,
-    q_lora_rank=48,
-    kv_lora_rank=32,
-    first_k_dense_replace=1,
-    moe_intermediate_size=64,
-    n_routed_experts=4,
-    num_experts_per_tok=4,
-    n_group=1,
-    topk_group=1,
-)
+@debug_config(**DEBUG_LATENT)
 def deepseek_v3(settings: HFConfig) -> Model:
+    settings.set_defaults(first_k_dense_replace=3, moe_intermediate_size=2048, n_routed_experts=256)
+    settings.set_defaults(num_experts_per_tok=8, n_group=8, topk_group=4, routed_scaling_factor=2.5)
+    return replace(
+        latent_decoder(settings, deepseek_mlps(settings, sigmoid_routing(settings))), export_config=without_mtp
+    )
+
+
+@debug_config(**DEBUG_LATENT)
+def kimi_k2(settings: HFConfig) -> Model:
+    # transformers knows this architecture only under DeepSeek-V3's name.
+    return replace(
+        deepseek_v3(settings), export_config=lambda config: without_mtp(config) | {"model_type": "deepseek_v3"}
+    )
+
+
+def sigmoid_routing(settings: HFConfig) -> RoutingSpec:
+    settings.only("scoring_func", "sigmoid")
+    settings.only("topk_method", "noaux_tc")
+    return read_grouped_routing(settings, sigmoid=True)
+
+
+def latent_decoder(settings: HFConfig, mlp: MLPFactory) -> Model:
+    """Build a decoder with MLA in every layer."""
     settings.get("auto_map")  # The remote code computes the same as the class in transformers.
-    settings.only("moe_layer_freq", 1)
-    width, initial = settings.size("hidden_size"), read_init(settings)
-    attention, routing = _read_attention(settings), _read_routing(settings)
-    dense, inner = settings.size("intermediate_size"), settings.size("moe_intermediate_size", 2048)
-    dense_layers, shared = settings.count("first_k_dense_replace", 3), settings.count("n_shared_experts", 1)
+    width, initial, spec = settings.size("hidden_size"), read_init(settings), _read_attention(settings)
 
     def sublayers(name: str, number: int) -> tuple[Sublayer, Sublayer]:
-        latent = LatentAttention(f"{name}.self_attn", width, attention, initial)
-        if number < dense_layers:
-            return latent, SwiGLU(f"{name}.mlp", width, dense, initial)
-        return latent, MixtureOfExperts(f"{name}.mlp", width, inner, routing, initial, shared * inner)
+        return LatentAttention(f"{name}.self_attn", width, spec, initial), mlp(name, number)
 
-    return replace(build_decoder(settings, sublayers), export_config=_without_mtp)
-
-
-def _without_mtp(config: dict[str, Any]) -> dict[str, Any]:
-    """Declare that the export has no multi-token-prediction (MTP) layer.
-
-    That layer contains copies of the embedding and the LM head, which are out of date after training.
-    """
-    config.pop("num_mtp_layers", None)  # transformers accepts this as another name for the key below.
-    return config | {"num_nextn_predict_layers": 0}
+    return build_decoder(settings, sublayers)
 
 
 def _read_attention(settings: HFConfig) -> LatentSpec:
@@ -69,22 +74,7 @@ def _read_attention(settings: HFConfig) -> LatentSpec:
         value_dim=settings.size("v_head_dim", 128),
         q_lora_rank=settings.optional_size("q_lora_rank", 1536),
         kv_rank=settings.size("kv_lora_rank", 512),
-        rotary=Rotary(rope.frequencies, rope.scale, interleaved=settings.flag("rope_interleave", True)),
+        rotary=Rotary(rope.frequencies, rope.scale, settings.flag("rope_interleave", True), rope.for_length),
         scale=(nope_dim + rope_dim) ** -0.5 * rope.all_dim_scale**2,
         bias=settings.flag("attention_bias", False),
     )
-
-
-def _read_routing(settings: HFConfig) -> RoutingSpec:
-    settings.only("scoring_func", "sigmoid")
-    settings.only("topk_method", "noaux_tc")
-    experts, top_k = settings.size("n_routed_experts", 256), settings.size("num_experts_per_tok", 8)
-    groups, topk_groups = settings.size("n_group", 8), settings.size("topk_group", 4)
-    if experts % groups or experts < 2 * groups:
-        raise settings.refuse("n_group", f"{experts} experts cannot form {groups} equal groups of two or more")
-    if topk_groups > groups:
-        raise settings.refuse("topk_group", f"it cannot exceed n_group, which is {groups}")
-    if top_k > (limit := topk_groups * experts // groups):
-        raise settings.refuse("num_experts_per_tok", f"it cannot exceed the {limit} experts in the selected groups")
-    normalized, scale = settings.flag("norm_topk_prob", True), settings.number("routed_scaling_factor", 2.5)
-    return RoutingSpec(experts, top_k, True, groups, topk_groups, normalized, scale)

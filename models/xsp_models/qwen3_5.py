@@ -1,21 +1,29 @@
 """Qwen3.5's text model: Gated DeltaNet (linear attention) layers, with gated full attention every few layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from xsp.families import DEBUG_SIZES, debug_config
-from xsp.hub.config.hf_config import HFConfig
+from xsp.hub.config.hf_config import FULL, HFConfig
 from xsp.nn.blocks import Sublayer
 from xsp.nn.delta_net import DeltaSpec, GatedDeltaNet
 from xsp.nn.init import NormalInit
-from xsp.nn.mlp import SwiGLU
 from xsp.nn.model import Model
 from xsp.nn.self_attention import SelfAttention
-from xsp_models.common import build_decoder, read_attention, read_eps, read_init
+from xsp_models.common import (
+    MLPFactory,
+    build_decoder,
+    dense_mlps,
+    read_eps,
+    read_init,
+    read_layer_types,
+    with_passthrough,
+)
+from xsp_models.multimodal import LANGUAGE_MODEL, text_model
+from xsp_models.qwen import qwen3_attention
 
-_MULTIMODAL_ROOT = "model.language_model"
-_KINDS = ("linear_attention", "full_attention")
-_DEBUG_SETTINGS: dict[str, Any] = {
+DEBUG_HYBRID: dict[str, Any] = {
     "full_attention_interval": 2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -23,62 +31,50 @@ _DEBUG_SETTINGS: dict[str, Any] = {
     "linear_value_head_dim": 64,
 }
 # With the usual decay, the state fades within a few tokens, so a state lost between shards would hardly show.
-_SLOW_DECAY = {"A_log": NormalInit(-4.0, 0.3)}
+SLOW_DECAY = {"A_log": NormalInit(-4.0, 0.3)}
+_UNTRAINED = ("model.visual.", "mtp.")
 
 
 @debug_config(
-    init=_SLOW_DECAY,
-    parallel={"pp": 2},
-    text_config=DEBUG_SIZES | _DEBUG_SETTINGS,
-    tie_word_embeddings=True,
-    head_dim=None,
+    init=SLOW_DECAY, parallel={"pp": 2}, text_config=DEBUG_SIZES | DEBUG_HYBRID, tie_word_embeddings=True, head_dim=None
 )
 def qwen3_5(settings: HFConfig) -> Model:
-    """Build the text model of a multimodal checkpoint. The vision tower is not trained, and is copied to the export."""
-    if settings.text is None:
-        raise settings.refuse("text_config", "it must contain the text model's settings")
-    settings.only("architectures", ["Qwen3_5ForConditionalGeneration"], ["Qwen3_5ForCausalLM"])
-    tied = settings.flag("tie_word_embeddings", settings.text.flag("tie_word_embeddings", False))
-    model = _text_model(settings.text, _MULTIMODAL_ROOT, tied)
-    settings.text.finish()
-    return model
+    return multimodal_hybrid(settings, "Qwen3_5", dense_mlps)
 
 
-@debug_config(init=_SLOW_DECAY, parallel={"zero": 3}, **_DEBUG_SETTINGS)
+@debug_config(init=SLOW_DECAY, parallel={"zero": 3}, **DEBUG_HYBRID)
 def qwen3_5_text(settings: HFConfig) -> Model:
+    return text_hybrid(settings, dense_mlps(settings))
+
+
+def multimodal_hybrid(settings: HFConfig, architecture: str, mlps: Callable[[HFConfig], MLPFactory]) -> Model:
+    def build(text: HFConfig, tied: bool) -> Model:
+        return _decoder(text, mlps(text), GatedDeltaNet, root=LANGUAGE_MODEL, tied=tied)
+
+    classes = f"{architecture}ForConditionalGeneration", f"{architecture}ForCausalLM"
+    return text_model(settings, build, classes, _UNTRAINED)
+
+
+def text_hybrid(settings: HFConfig, mlp: MLPFactory, linear: type[GatedDeltaNet] = GatedDeltaNet) -> Model:
+    model = with_passthrough(_decoder(settings, mlp, linear), *_UNTRAINED)
     # transformers saves a text model with the names that it was loaded from, which may be the multimodal ones.
-    return replace(_text_model(settings, "model", None), aliases={f"{_MULTIMODAL_ROOT}.": "model."})
+    return replace(model, aliases={f"{LANGUAGE_MODEL}.": "model."})
 
 
-def _text_model(settings: HFConfig, root: str, tied: bool | None) -> Model:
+def _decoder(settings: HFConfig, mlp: MLPFactory, linear: type[GatedDeltaNet], **options: Any) -> Model:
     settings.only("attn_output_gate", True)
-    width, inner, initial = settings.size("hidden_size"), settings.size("intermediate_size"), read_init(settings)
-    bias, kinds, delta = settings.flag("attention_bias", False), _read_kinds(settings), _read_delta(settings)
-    spec = read_attention(settings, kv_heads=4, dim=256, partial=0.25, mrope=True)
-    spec = replace(spec, qkv_bias=bias, out_bias=bias, qk_norm_eps=delta.eps, centred_norms=True, gated=True)
+    width, initial, delta = settings.size("hidden_size"), read_init(settings), _read_delta(settings)
+    interval = settings.size("full_attention_interval", 4)
+    kinds = read_layer_types(settings, lambda number: (number + 1) % interval == 0, ("linear_attention", FULL))
+    spec = qwen3_attention(settings, kv_heads=4, dim=256, partial=0.25, mrope=True)
+    spec = replace(spec, centred_norms=True, gated=True)
 
     def sublayers(name: str, number: int) -> tuple[Sublayer, Sublayer]:
-        mlp = SwiGLU(f"{name}.mlp", width, inner, initial)
-        if kinds[number] == "full_attention":
-            return SelfAttention(f"{name}.self_attn", width, spec, initial), mlp
-        return GatedDeltaNet(f"{name}.linear_attn", width, delta, initial), mlp
+        if kinds[number] == FULL:
+            return SelfAttention(f"{name}.self_attn", width, spec, initial), mlp(name, number)
+        return linear(f"{name}.linear_attn", width, delta, initial), mlp(name, number)
 
-    model = build_decoder(settings, sublayers, root=root, centred=True, tied=tied)
-    return replace(
-        model, is_ignored=lambda name: model.is_ignored(name) or _is_passthrough(name), is_passthrough=_is_passthrough
-    )
-
-
-def _is_passthrough(name: str) -> bool:
-    return name.startswith(("model.visual.", "mtp."))
-
-
-def _read_kinds(settings: HFConfig) -> list[str]:
-    count, interval = settings.size("num_hidden_layers"), settings.size("full_attention_interval", 4)
-    kinds = settings.get("layer_types", [_KINDS[number % interval == 0] for number in range(1, count + 1)])
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in _KINDS for kind in kinds):
-        raise settings.refuse("layer_types", f"it must name {' or '.join(_KINDS)} for each of {count} layers")
-    return kinds
+    return build_decoder(settings, sublayers, centred=True, **options)
 
 
 def _read_delta(settings: HFConfig) -> DeltaSpec:

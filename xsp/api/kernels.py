@@ -21,7 +21,7 @@ from xsp.api.portable import attention, conv, moe, pointwise
 from xsp.api.portable.cross_entropy import Combine, softmax_loss
 from xsp.api.portable.delta_rule import ChunkedDeltaRule, DeltaInputs
 from xsp.api.portable.moe import Permutation
-from xsp.api.portable.pointwise import QKVSpec
+from xsp.api.portable.pointwise import GLUSpec, QKVSpec
 from xsp.errors import unknown
 from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
@@ -250,6 +250,19 @@ class Kernels:
         """Return the input's gradient. If `again`, also recompute the forward's output, which may overwrite `dy`."""
         (y_TC,), pullback = self.ops.vjp(lambda *xs: [self.swiglu(*xs)], pointwise.halves(self.ops, gate_up_TC))
         return self.ops.concat(pullback([dy_TC]), 1), y_TC if again else None
+
+    @kernel("packed_glu")
+    def packed_glu_forward(self, gate_up_TC: Tensor, spec: GLUSpec) -> Tensor:
+        """Like `packed_swiglu_forward`, for other gated linear units, such as GeGLU and gpt-oss's clamped SwiGLU."""
+        return pointwise.glu(self.ops, gate_up_TC, spec)
+
+    @kernel("packed_glu_backward")
+    def packed_glu_backward(
+        self, dy_TC: Tensor, gate_up_TC: Tensor, spec: GLUSpec, again: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Like `packed_swiglu_backward`, for `packed_glu_forward`."""
+        (y_TC,), pullback = self.ops.vjp(lambda x: [pointwise.glu(self.ops, x, spec)], [gate_up_TC])
+        return pullback([dy_TC])[0], y_TC if again else None
 
     @kernel("choose_experts")
     def choose_experts(self, scores_TE: Tensor, chosen: int, groups: int = 1, chosen_groups: int = 1) -> Ints:

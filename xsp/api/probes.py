@@ -9,7 +9,7 @@ from xsp.api.kernels import AdamStep, Kernels
 from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.api.portable.delta_rule import DeltaInputs
 from xsp.api.portable.moe import Permutation, sort_by_expert
-from xsp.api.portable.pointwise import QKVSpec
+from xsp.api.portable.pointwise import GLUSpec, QKVSpec
 from xsp.layout.segments import Segments
 from xsp.layout.shard import Ints
 
@@ -184,6 +184,17 @@ def _packed_swiglu_backward(kernels: Kernels, randn: Randn) -> Tensors:
     return kernels.packed_swiglu_backward(randn(33, 128), randn(33, 256), True)
 
 
+_GLUS = GLUSpec(1.6, cubic=0.04), GLUSpec(1.7, limit=1.3, offset=1.0)
+
+
+def _packed_glu(kernels: Kernels, randn: Randn) -> Tensors:
+    return [kernels.packed_glu_forward(randn(33, 256), spec) for spec in _GLUS]
+
+
+def _packed_glu_backward(kernels: Kernels, randn: Randn) -> Tensors:
+    return [x for spec in _GLUS for x in kernels.packed_glu_backward(randn(33, 128), randn(33, 256), spec, True)]
+
+
 def _top_experts(kernels: Kernels, randn: Randn) -> Tensors:
     return _routing_maps(kernels, randn, lambda *arguments: kernels.ops.to_numpy(kernels.top_experts(*arguments)))
 
@@ -248,6 +259,8 @@ PROBES: dict[str, Callable[[Kernels, Randn], Tensors]] = {
     "swiglu": _swiglu,
     "packed_swiglu": _packed_swiglu,
     "packed_swiglu_backward": _packed_swiglu_backward,
+    "packed_glu": _packed_glu,
+    "packed_glu_backward": _packed_glu_backward,
     "choose_experts": _choose_experts,
     "top_experts": _top_experts,
     "sort_by_expert": _sort_by_expert,

@@ -276,6 +276,12 @@ class LoraConfig(Section):
     )
     path: Location | None = Field(default=None, description="null, or a PEFT adapter's folder or hub id")
     also_train: Names = Field(default=(), description="a list of module names, such as [embed_tokens, lm_head]")
+    rank_pattern: dict[_Name, Count] = Field(
+        default_factory=dict, description="a mapping from patterns to ranks, such as {experts.down_proj: 2}"
+    )
+    alpha_pattern: dict[_Name, Positive] = Field(
+        default_factory=dict, description="a mapping from patterns to numbers above 0, such as {experts.down_proj: 4}"
+    )
 
     @field_validator("targets")
     @classmethod

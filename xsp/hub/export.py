@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, BinaryIO, NamedTuple
@@ -15,14 +15,12 @@ from numpy.typing import NDArray
 from xsp.errors import InputError, ShapeError, XspError
 from xsp.hub.finite import NonFiniteError, is_finite
 from xsp.hub.peft.naming import CONFIG_FILE, WEIGHTS_FILE
+from xsp.hub.weights.stacks import NamedArrays, Shapes
 from xsp.io import progress
 from xsp.io.atomic import Publisher, replacing
 from xsp.io.safetensors import DTYPES, INDEX_FILE, SINGLE_FILE, TensorInfo, make_header
 from xsp.io.text import copy_as_utf8
 from xsp.nn.model import Model
-
-Shapes = Mapping[str, tuple[int, ...]]
-NamedArrays = Iterable[tuple[str, NDArray[Any]]]
 
 _MAX_FILE_BYTES = 4_000_000_000
 

@@ -30,6 +30,7 @@ _AUX_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
+    "tiktoken.model",
     "vocab.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -91,10 +92,10 @@ class ModelSource:
         """Return whether `model` has another vocabulary size than the stored weights."""
         return self.vocabulary not in (None, model.vocabulary)
 
-    @property
-    def ties_embeddings(self) -> bool:
-        """Whether the stored config ties the LM head to the embedding."""
-        return any(level.get("tie_word_embeddings") for level in self._levels)
+    def ties_embeddings(self, model: Model) -> bool:
+        """Return whether the stored config ties the LM head to the embedding."""
+        stated = [level["tie_word_embeddings"] for level in self._levels if "tie_word_embeddings" in level]
+        return any(stated) if stated else model.tied_by_default
 
     @property
     def _levels(self) -> list[dict[str, Any]]:

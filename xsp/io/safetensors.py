@@ -25,8 +25,10 @@ DTYPES: Mapping[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-FP8 = "F8_E4M3"
+FP8, BYTES = "F8_E4M3", "U8"
 READ_DTYPES: Mapping[str, np.dtype[Any]] = {**DTYPES, FP8: np.dtype(ml_dtypes.float8_e4m3fn)}
+STORED_DTYPES: Mapping[str, np.dtype[Any]] = {**READ_DTYPES, BYTES: np.dtype(np.uint8)}
+"""The dtypes of weights, and of the packed bytes of MXFP4."""
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the limit in the safetensors specification
@@ -97,7 +99,7 @@ def _tensor_info(path: Path, name: str, entry: Mapping[str, Any], base: int) -> 
     dtype, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, start, end)) or end < start:
         raise _HeaderError(f"{name} has an invalid shape or offset")
-    if dtype in READ_DTYPES and end - start != math.prod(shape) * READ_DTYPES[dtype].itemsize:
+    if dtype in STORED_DTYPES and end - start != math.prod(shape) * STORED_DTYPES[dtype].itemsize:
         raise _HeaderError(f"{name} has {end - start} bytes, which does not match {dtype} with shape {list(shape)}")
     return TensorInfo(path, dtype, shape, base + start, base + end)
 

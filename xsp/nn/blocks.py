@@ -1,11 +1,11 @@
 """The blocks of a decoder-only model: the embedding, the decoder layer and the LM head."""
 
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from xsp.api.ops import Tensor, Tensors
+from xsp.api.ops import Tensor, Tensors, numpy_dtype
 from xsp.comm.collectives import gather_over_tp, sum_over_tp
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard_dim import ShardDim
@@ -24,16 +24,20 @@ class Sublayer(Protocol):
 
 
 class Embedding(Block):
-    """The token embedding, whose rows are sharded over tp. As in transformers, the `padding` row gets no gradient."""
+    """The token embedding times `scale`. Its rows are sharded over tp, and the `padding` row gets no gradient."""
 
-    def __init__(self, table: Parameter, padding: int | None = None) -> None:
-        self.name, self.padding = table.name.removesuffix(".weight"), padding
+    def __init__(self, table: Parameter, padding: int | None = None, scale: float = 1.0) -> None:
+        self.name, self.padding, self.scale = table.name.removesuffix(".weight"), padding, scale
         self.table = replace(table, tp_dim=_vocabulary(table))
 
     def __call__(self, weights: Weights, x: None, shard: MeshShard, memo: BlockContext) -> tuple[Tensor, None]:
         check_vocabulary(shard, "input_ids", self.table.shape[0], self.name)
         table = Matrix.of(shard.mesh.ops, weights, [self.table])
-        return sum_over_tp(self._local_lookup(table, shard.tp_gathered), shard), None
+        x_TC = sum_over_tp(self._local_lookup(table, shard.tp_gathered), shard)
+        if self.scale == 1:
+            return x_TC, None
+        # Gemma was trained with the scale rounded to the compute dtype.
+        return x_TC * float(numpy_dtype(shard.mesh.ops.dtype(x_TC)).type(self.scale)), None
 
     def _local_lookup(self, table: Matrix, shard: MeshShard) -> Tensor:
         """Look up the tokens in this rank's rows of the table. Tokens that another tp rank holds get zeros."""
@@ -68,25 +72,58 @@ class Embedding(Block):
         return ops.custom_vjp(lambda _: ([look_up()], []), backward, *table.inputs)[0] if table.inputs else look_up()
 
 
+class NormPlaces(NamedTuple):
+    """The name of the RMSNorm at each place of a decoder layer, or None. The default is Llama's pre-norm.
+
+    A norm after a sublayer applies to its output, before the residual addition.
+    """
+
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+PRE_NORM = NormPlaces()
+
+
 class DecoderLayer(Block):
-    """A pre-norm transformer layer: attention and an MLP, each with an RMSNorm and a residual connection."""
+    """A transformer layer: attention and an MLP, each with a residual connection, and with RMSNorms at `norms`."""
 
     def __init__(
-        self, name: str, width: int, eps: float, attention: Sublayer, mlp: Sublayer, *, centred: bool = False
+        self,
+        name: str,
+        width: int,
+        eps: float,
+        attention: Sublayer,
+        mlp: Sublayer,
+        *,
+        centred: bool = False,
+        norms: NormPlaces = PRE_NORM,
     ) -> None:
+        def norm(label: str | None) -> RMSNorm | None:
+            return RMSNorm(f"{name}.{label}", width, eps, centred=centred) if label else None
+
         self.name = name
-        self.attention_norm, self.attention = RMSNorm(f"{name}.input_layernorm", width, eps, centred=centred), attention
-        self.mlp_norm, self.mlp = RMSNorm(f"{name}.post_attention_layernorm", width, eps, centred=centred), mlp
+        self.sublayers = [
+            (norm(norms.before_attention), attention, norm(norms.after_attention)),
+            (norm(norms.before_mlp), mlp, norm(norms.after_mlp)),
+        ]
 
     def __call__(
         self, weights: Weights, x_TC: Tensor, shard: MeshShard, memo: BlockContext
     ) -> tuple[Tensor, Tensor | None]:
-        normed_TC, x_TC = self.attention_norm.add_and_norm(weights, x_TC, None, shard)
-        normed_TC, x_TC = self.mlp_norm.add_and_norm(
-            weights, x_TC, self.attention(weights, normed_TC, shard, memo), shard
-        )
-        x_TC = x_TC + self.mlp(weights, normed_TC, shard, memo)
-        return x_TC, memo.pop_aux_loss()
+        branch_TC = None
+        for before, sublayer, after in self.sublayers:
+            if before:
+                input_TC, x_TC = before.add_and_norm(weights, x_TC, branch_TC, shard)
+            else:
+                input_TC = x_TC = x_TC if branch_TC is None else x_TC + branch_TC
+            del branch_TC  # Free the previous sublayer's output before the next one runs.
+            branch_TC = sublayer(weights, input_TC, shard, memo)
+            if after:
+                branch_TC = after(weights, branch_TC, shard)
+        return x_TC + branch_TC, memo.pop_aux_loss()
 
 
 class LMHead(Block):

@@ -35,15 +35,15 @@ class GatedDeltaNet(Layer):
 
     def __init__(self, name: str, width: int, spec: DeltaSpec, initial: NormalInit) -> None:
         self.name, self.spec = name, spec
-        self.keys = keys = ReplicableShardDim(spec.key_heads, "linear-attention key heads", spec.key_dim)
+        self.keys = keys = self._key_heads()
         self.values = values = EvenShardDim(spec.value_heads, "linear-attention value heads", spec.value_dim)
         gates = replace(values, width=1)
-        parts: dict[str, list[ShardDim]] = {"qkv": [keys, keys, values], "z": [values], "b": [gates], "a": [gates]}
         self.in_projs = [
-            ColumnParallelLinear(f"{name}.in_proj_{suffix}", width, dims, initial) for suffix, dims in parts.items()
+            ColumnParallelLinear(f"{name}.in_proj_{suffix}", width, dims, initial)
+            for suffix, dims in self._projections(gates).items()
         ]
-        shape = self.in_projs[0].outputs, 1, spec.conv_kernel
-        self.conv = Parameter(f"{name}.conv1d.weight", shape, initial).split_rows(parts["qkv"])
+        shape = 2 * keys.size + values.size, 1, spec.conv_kernel
+        self.conv = Parameter(f"{name}.conv1d.weight", shape, initial).split_rows([keys, keys, values])
         self.a_log = Parameter(f"{name}.A_log", (gates.size,), _A_LOG_INIT, weight_decay=False, tp_dim=gates)
         self.dt_bias = Parameter(f"{name}.dt_bias", (gates.size,), ONES, weight_decay=False, tp_dim=gates)
         self.norm = RMSNorm(f"{name}.norm", spec.value_dim, spec.eps)
@@ -61,10 +61,7 @@ class GatedDeltaNet(Layer):
         axes = mesh.axes(
             self.name, tokens=len(gathered), keys=mesh.local_count(self.keys), heads=mesh.local_count(self.values)
         )
-        qkv_TC, gate_TC, beta_dt_TH = project(
-            [self.in_projs[:1], self.in_projs[1:2], self.in_projs[2:]], weights, x_TC, shard
-        )
-        beta_TH, dt_TH = ops.split(beta_dt_TH, [mesh.local_count(self.values)] * 2, 1)
+        qkv_TC, gate_TC, beta_TH, dt_TH = self._project(weights, x_TC, shard)
         q, k, v = self._convolved(weights, qkv_TC, gathered)
         q_TKD, k_TKD = (axes.reshape(x, "tokens (keys dim) -> tokens keys dim") for x in (q, k))
         v_THE = axes.reshape(v, "tokens (heads dim) -> tokens heads dim")
@@ -82,6 +79,20 @@ class GatedDeltaNet(Layer):
             weights, gated_norm, (out_THE, gate_TC, weights[self.norm.weight.name]), shard
         )
 
+    def _key_heads(self) -> ShardDim:
+        return ReplicableShardDim(self.spec.key_heads, "linear-attention key heads", self.spec.key_dim)
+
+    def _projections(self, gates: ShardDim) -> dict[str, list[ShardDim]]:
+        """Return the outputs of each input projection, by the suffix of its name."""
+        return {"qkv": [self.keys, self.keys, self.values], "z": [self.values], "b": [gates], "a": [gates]}
+
+    def _project(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensors:
+        """Return Q, K and V as one tensor, the output gate, and the logits of beta and of the decay."""
+        qkv_TC, gate_TC, beta_dt_TH = project(
+            [self.in_projs[:1], self.in_projs[1:2], self.in_projs[2:]], weights, x_TC, shard
+        )
+        return qkv_TC, gate_TC, *shard.mesh.ops.split(beta_dt_TH, [shard.mesh.local_count(self.values)] * 2, 1)
+
     def _convolved(self, weights: Weights, qkv_TC: Tensor, shard: MeshShard) -> Tensors:
         """Return Q, K and V after the convolution. They are convolved together, so only one halo is exchanged."""
         ops, axes = shard.mesh.ops, shard.mesh.axes(f"{self.name}.conv1d", width=self.spec.conv_kernel)
@@ -92,6 +103,33 @@ class GatedDeltaNet(Layer):
         return ops.split(
             convolved_TC, [shard.mesh.local_count(dim) * dim.width for dim in (self.keys, self.keys, self.values)], 1
         )
+
+
+class GroupedDeltaNet(GatedDeltaNet):
+    """Qwen3-Next's form of the layer, with two input projections whose outputs are grouped by key head."""
+
+    def _key_heads(self) -> ShardDim:
+        return EvenShardDim(self.spec.key_heads, "linear-attention key heads", self.spec.key_dim)
+
+    def _projections(self, gates: ShardDim) -> dict[str, list[ShardDim]]:
+        return {suffix: [replace(self.keys, width=sum(widths))] for suffix, widths in self._widths().items()}
+
+    def _widths(self) -> dict[str, list[int]]:
+        """Return the widths of one key head's parts of each projection."""
+        spec, ratio = self.spec, self.spec.value_heads // self.spec.key_heads
+        return {"qkvz": [spec.key_dim] * 2 + [ratio * spec.value_dim] * 2, "ba": [ratio] * 2}
+
+    def _project(self, weights: Weights, x_TC: Tensor, shard: MeshShard) -> Tensors:
+        ops = shard.mesh.ops
+        axes = shard.mesh.axes(self.name, tokens=len(shard.tp_gathered), keys=shard.mesh.local_count(self.keys))
+        outputs = project([[linear] for linear in self.in_projs], weights, x_TC, shard)
+        # Copy the parts, because a view would keep the entire projection alive until backward.
+        q, k, v, *others = (
+            axes.reshape(ops.copy(part), "tokens keys dim -> tokens (keys dim)")
+            for y_TC, widths in zip(outputs, self._widths().values(), strict=True)
+            for part in ops.split(axes.reshape(y_TC, "tokens (keys dim) -> tokens keys dim"), widths, 2)
+        )
+        return ops.concat([q, k, v], 1), *others
 
 
 def _softplus(ops: Ops, x: Tensor) -> Tensor:

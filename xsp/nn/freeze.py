@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xsp.errors import InputError
-from xsp.nn.model import Model, replace_prefix
+from xsp.nn.model import Model
 from xsp.nn.parameter import Parameter, Role
 
 
@@ -53,5 +53,5 @@ def _spellings(model: Model) -> Iterator[tuple[str, str]]:
     """Yield each name that a user may know a tensor by, with the tensor's own name."""
     yield from model.tied.items()
     for name in model.shapes:
-        for spelling in {name, replace_prefix(name, model.text_only_prefixes)}:
+        for spelling in model.spellings(name):
             yield spelling, name

@@ -1,11 +1,13 @@
-"""The SwiGLU MLP, which can run in tiles of tokens to save activation memory."""
+"""The gated MLP, which can run in tiles of tokens to save activation memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from xsp.api.ops import Tensor, Tensors
 from xsp.comm.mesh import MeshShard
 from xsp.layout.segments import blocks_of
 from xsp.layout.shard_dim import ShardDim
+from xsp.nn.activation import SWIGLU, GatedActivation
 from xsp.nn.flat_weights import leaves_of
 from xsp.nn.init import NormalInit
 from xsp.nn.linear import ColumnParallelLinear, RowParallelLinear, project
@@ -14,8 +16,8 @@ from xsp.nn.parameter import Layer, Parameter, Weights
 from xsp.nn.projection import Activation
 
 
-class SwiGLU(Layer):
-    """The gated MLP `down(silu(gate(x)) * up(x))`, whose inner features are sharded over tp.
+class GatedMLP(Layer):
+    """The MLP `down(activation(gate(x), up(x)))`, whose inner features are sharded over tp.
 
     If the checkpoint stores gate and up as one projection with the gate first, `fused` is that projection's name.
     `down` is the name of the output projection.
@@ -31,8 +33,9 @@ class SwiGLU(Layer):
         bias: bool = False,
         fused: str | None = None,
         down: str = "down_proj",
+        activation: GatedActivation = SWIGLU,
     ) -> None:
-        half = ShardDim(inner, "MLP features")
+        self.activation, half = activation, ShardDim(inner, "MLP features")
         parts = {fused: [half, half]} if fused else {"gate_proj": [half], "up_proj": [half]}
         self.up = [
             ColumnParallelLinear(f"{name}.{suffix}", width, dims, initial, bias=bias) for suffix, dims in parts.items()
@@ -52,13 +55,17 @@ class SwiGLU(Layer):
         kernels = shard.mesh.kernels
 
         def backward(dy_TC: Tensor, inputs: Tensors, recompute: bool) -> tuple[Tensors, Tensor | None]:
-            grad_TC, y_TC = kernels.packed_swiglu_backward(dy_TC, inputs[0], recompute)
+            grad_TC, y_TC = self.activation.backward(kernels, dy_TC, inputs[0], recompute)
             return [grad_TC], y_TC
 
         gate_up = project([self.up], weights, x_TC, shard)
         return self.down.partial_with_recomputed_input(
-            weights, Activation(kernels.packed_swiglu_forward, backward), gate_up, shard
+            weights, Activation(partial(self.activation.forward, kernels), backward), gate_up, shard
         )
+
+
+SwiGLU = GatedMLP
+"""The released name of `GatedMLP`."""
 
 
 def tiled(

@@ -36,7 +36,7 @@ class BlockContext(dict[str, Any]):
         self.losses: list[Tensor] = []
         """Auxiliary losses. A layer appends scalars here, and its block adds them to the loss."""
         self.tokens_per_expert: dict[str, Ints] = {}
-        """The number of tokens per expert, keyed by the name of the router's bias."""
+        """The number of tokens per expert, keyed by the name of the router's expert bias, or else by its own name."""
 
     def pop_aux_loss(self) -> Tensor | None:
         """Return the sum of the auxiliary losses that the block's layers added to `losses`, and clear the list."""
@@ -94,6 +94,30 @@ class Model:
     """Maps module prefixes in transformers' multimodal class to those in its text-only class, for PEFT adapters."""
     also_trained: tuple[str, ...] = ()
     """The names of the modules that are trained in full beside the LoRA adapters."""
+    module_prefixes: Mapping[str, str] = field(default_factory=dict)
+    """Maps prefixes of the checkpoint's names to those in transformers' class, where transformers renames them."""
+    tied_by_default: bool = False
+    """Whether a config without `tie_word_embeddings` ties the LM head to the embedding."""
+
+    def module_name(self, name: str) -> str:
+        """Return the name that a tensor or module of the checkpoint has in transformers' class."""
+        return replace_prefix(f"{name}.", self.module_prefixes)[:-1]
+
+    def text_only_name(self, name: str) -> str:
+        """Return a name as in transformers' text-only class. Every spelling of a name has the same result."""
+        return replace_prefix(self.module_name(name), self.text_only_prefixes)
+
+    def own_name(self, name: str) -> str:
+        """Return the model's name for a tensor that a checkpoint may have under another name."""
+        return replace_prefix(name, self._all_aliases)
+
+    def spellings(self, name: str) -> set[str]:
+        """Return the names by which a user may know a tensor or module."""
+        return {name, self.module_name(name), self.text_only_name(name)}
+
+    @cached_property
+    def _all_aliases(self) -> dict[str, str]:
+        return {**{module: own for own, module in self.module_prefixes.items()}, **self.aliases}
 
     @cached_property
     def blocks(self) -> list[Block]:

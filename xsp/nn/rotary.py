@@ -1,5 +1,6 @@
 """Rotary position embedding (RoPE)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,8 @@ class Rotary:
 
     The output is in rotate-half order either way. Q and K are permuted identically, so the scores do not change.
     """
+    for_length: Callable[[int], NDArray[np.float32]] | None = None
+    """If set, it gives the frequencies for a document of a given length, as in LongRoPE and dynamic NTK scaling."""
 
     def __call__(self, x_THD: Tensor, shard: MeshShard) -> Tensor:
         shard.mesh.axes("rotary", tokens=len(shard)).check(x_THD, "tokens heads dim")
@@ -34,6 +37,11 @@ class Rotary:
         return shard.cached(self, lambda: self._tables(shard))
 
     def _tables(self, shard: MeshShard) -> Tensors:
+        frequencies = self.frequencies
+        if self.for_length and len(shard):
+            documents = np.searchsorted(shard.cu_seqlens, shard.indices, "right") - 1
+            lengths, rows = np.unique(np.diff(shard.cu_seqlens)[documents], return_inverse=True)
+            frequencies = np.stack([self.for_length(length) for length in lengths.tolist()])[rows, None]
         # The angles are rounded to float32, as they were when the pretrained models were trained.
-        angles = shard.positions.astype(np.float32)[:, None, None] * self.frequencies
+        angles = shard.positions.astype(np.float32)[:, None, None] * frequencies
         return [shard.mesh.ops.from_numpy(np.tile(function(angles), 2)) for function in (np.cos, np.sin)]

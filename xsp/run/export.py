@@ -15,14 +15,16 @@ from xsp.checkpoint.shards import WEIGHT, CheckpointReader
 from xsp.config.schema import Config
 from xsp.families import build_model
 from xsp.hub.config.hf_config import HFConfig
-from xsp.hub.export import NamedArrays, Shapes, TextFile, exported_config, write_adapter, write_model
+from xsp.hub.export import TextFile, exported_config, write_adapter, write_model
 from xsp.hub.export_files.files import ExportFiles
 from xsp.hub.peft.adapter import PeftAdapter, open_adapter
-from xsp.hub.peft.naming import PREFIX, factor_shapes, peft_name, zero_factors
+from xsp.hub.peft.experts import factor_export_places, zero_factors
+from xsp.hub.peft.naming import PREFIX, factor_shapes, peft_name, with_expert_wildcard
 from xsp.hub.peft.options import options_of
 from xsp.hub.source import ModelSource
 from xsp.hub.weights.initial import InitialWeights
 from xsp.hub.weights.pretrained import PretrainedWeights
+from xsp.hub.weights.stacks import NamedArrays, Shapes, export_places, stacked
 from xsp.io.safetensors import TensorInfo
 from xsp.nn.lora.whole_modules import is_inside
 from xsp.nn.model import Model
@@ -131,7 +133,8 @@ def _write_model(folder: Path, origin: BaseModel, tensors: NamedArrays, dtype: s
         (name, initial.tensor(name).astype(numpy_dtype("float32" if name in keep_fp32 else dtype))) for name in frozen
     )
     config = exported_config(model, files.config, dtype)
-    write_model(folder, config, shapes, chain(tensors, untrained), dtype, files.aux_files, copied, keep_fp32=keep_fp32)
+    contents = stacked(export_places(model), shapes, chain(tensors, untrained))
+    write_model(folder, config, *contents, dtype, files.aux_files, copied, keep_fp32=keep_fp32)
 
 
 def _write_adapter(folder: Path, origin: BaseModel, tensors: NamedArrays) -> None:
@@ -141,10 +144,13 @@ def _write_adapter(folder: Path, origin: BaseModel, tensors: NamedArrays) -> Non
     )
     zero_shapes, frozen = _zero_shapes(origin, model), _frozen_in_adapter(origin, model)
     zeros = ((name, np.zeros(shape, np.float32)) for name, shape in zero_shapes.items())
-    own_shapes = {**model.trained_shapes, **zero_shapes, **frozen}
+    own_shapes, named = stacked(
+        factor_export_places(model, lora_of(origin.config.lora).has_patterns),
+        {**model.trained_shapes, **zero_shapes, **frozen},
+        chain(tensors, zeros, _initial_tensors(origin, model, frozen)),
+    )
     keys = _adapter_keys(origin, model, own_shapes)
     shapes = {key: shape for name, shape in own_shapes.items() for key in keys[name]}
-    named = chain(tensors, zeros, _initial_tensors(origin, model, frozen))
     keyed = ((key, tensor) for name, tensor in named for key in keys[name])
     write_adapter(folder, options, shapes, keyed, origin.export_files.aux_files)
 
@@ -155,6 +161,8 @@ def _adapter_keys(origin: BaseModel, model: Model, names: Collection[str]) -> di
     inner = {head: head.replace(".weight", ".base_layer.weight") for head in heads}
 
     def keys(name: str) -> list[str]:
+        if with_expert_wildcard(name) != name:  # PEFT and inference servers expect the checkpoint's name here.
+            return [PREFIX + name]
         copies = (copy for copy, own in model.tied.items() if own == name)
         return [PREFIX + peft_name(inner.get(each, each), model, values) for each in (name, *copies)]
 
@@ -162,7 +170,7 @@ def _adapter_keys(origin: BaseModel, model: Model, names: Collection[str]) -> di
 
 
 def _zero_shapes(origin: BaseModel, model: Model) -> Shapes:
-    return factor_shapes(zero_factors(model.adapted), model, origin.config.lora.rank)
+    return factor_shapes(zero_factors(model), model, origin.config.lora.rank)
 
 
 def _frozen_in_adapter(origin: BaseModel, model: Model) -> dict[str, tuple[int, ...]]:

@@ -60,7 +60,7 @@ def _linear_flops(block: Block, backward: bool) -> int:
     """
     top_k = next((shape.top_k for layer in block.layers() if (shape := layer.routing_shape())), 0)
     total = 0
-    for matrix in (parameter for parameter in block.parameters if len(parameter.shape) > 1):
+    for matrix in (parameter for parameter in block.parameters if len(parameter.shape) > 1 + bool(parameter.experts)):
         used = (top_k if matrix.experts else matrix.shape[0]) * math.prod(matrix.shape[1:])
         total += 2 * used * (1 + backward + matrix.requires_grad)
     return total

@@ -1,7 +1,6 @@
 """Resolution of the `lora` config section, and of the adapter that it may name, into a model with LoRA."""
 
 import math
-from dataclasses import replace
 
 from xsp.config.schema import LoraConfig
 from xsp.errors import InputError
@@ -13,7 +12,7 @@ from xsp.nn.model import Model
 
 
 def lora_of(config: LoraConfig) -> LoraSpec:
-    return LoraSpec(config.rank, config.alpha, config.dropout, config.targets, config.also_train)
+    return LoraSpec(**{key: value for key, value in vars(config).items() if key != "path"})
 
 
 def with_lora(model: Model, config: LoraConfig) -> Model:
@@ -29,6 +28,7 @@ def resolve_lora(config: LoraConfig, model: Model, *, resized: bool = False) -> 
     """
     if config.path is not None:
         adapter = open_adapter(config.path, model, resized=resized)
+        ranks, alphas = adapter.patterns(model)
         stored = LoraConfig(
             rank=adapter.options.rank,
             alpha=adapter.options.alpha,
@@ -36,6 +36,8 @@ def resolve_lora(config: LoraConfig, model: Model, *, resized: bool = False) -> 
             targets=targets_for(adapter.modules, model),
             path=adapter.name,
             also_train=adapter.options.modules_to_save,
+            rank_pattern=ranks,
+            alpha_pattern=alphas,
         )
         adapter.check(with_lora(model, stored))
         _reject_conflicts(config, stored, adapter, model)
@@ -55,11 +57,15 @@ def _reject_conflicts(config: LoraConfig, stored: LoraConfig, adapter: PeftAdapt
     if "rank" in given and config.rank != stored.rank:
         conflicts.append(f"- lora.rank is {config.rank}, and the adapter's is {stored.rank}")
     if "alpha" in given and not any(
-        math.isclose(config.alpha, alpha) for alpha in (stored.alpha, adapter.options.written_alpha)
+        math.isclose(config.alpha, alpha) for alpha in (stored.alpha, adapter.options.written.alpha)
     ):
-        conflicts.append(f"- lora.alpha is {config.alpha:g}, and the adapter's is {adapter.options.written_alpha:g}")
+        conflicts.append(f"- lora.alpha is {config.alpha:g}, and the adapter's is {adapter.options.written.alpha:g}")
+    for key in given & {"rank_pattern", "alpha_pattern"}:
+        if getattr(config, key) != getattr(stored, key):
+            conflicts.append(f"- lora.{key} is {getattr(config, key)}, and the adapter's is {getattr(stored, key)}")
     if "targets" in given:
-        chosen = set(apply_lora(model, replace(lora_of(stored), targets=config.targets)).adapted)
+        wanted = LoraSpec(stored.rank, stored.alpha, targets=config.targets, also_train=stored.also_train)
+        chosen = set(apply_lora(model, wanted).adapted)
         if module := min(chosen - adapter.modules, default=None):
             conflicts.append(f"- lora.targets matches {module}, which the adapter lacks")
         elif module := min(adapter.modules - chosen, default=None):

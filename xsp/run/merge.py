@@ -16,6 +16,7 @@ from xsp.hub.peft.adapter import PeftAdapter
 from xsp.hub.source import ModelSource
 from xsp.hub.weights.initial import InitialWeights
 from xsp.hub.weights.pretrained import PretrainedWeights
+from xsp.hub.weights.stacks import export_places, stacked
 from xsp.io.atomic import creating
 from xsp.io.safetensors import DTYPES, FP8
 from xsp.nn.model import Model
@@ -30,7 +31,8 @@ def merge(config: Config, source: ModelSource, final: Path, folder: Path) -> Non
     model = build_model(source.settings(config.model.overrides))
     _, adapter = resolve_lora(LoraConfig(path=str(final)), model, resized=source.is_resized_for(model))
     assert adapter is not None
-    changed = {f"{module}.weight" for module in adapter.modules} | adapter.shapes.keys()
+    changed = {name for name in (*model.shapes, *model.tied) if adapter.update_of(name.removesuffix(".weight"))}
+    changed |= adapter.shapes.keys()
     # An LM head with a merged adapter no longer equals the embedding that it was tied to.
     untied = {name: model.shapes[table] for name, table in model.tied.items() if name in changed}
     shapes, copied, stored = model.shapes | untied, {}, None
@@ -48,11 +50,12 @@ def merge(config: Config, source: ModelSource, final: Path, folder: Path) -> Non
     def merged(name: str) -> tuple[str, NDArray[Any]]:
         with np.errstate(over="ignore"):  # The writer reports a weight that overflows.
             weight = initial.tensor(name).astype(_DTYPES["float32" if name in keep_fp32 else dtype], copy=False)
-        if (module := name.removesuffix(".weight")) in adapter.modules:
+        if adapter.update_of(module := name.removesuffix(".weight")):
             _add_update(weight, adapter, module)
         return name, weight
 
-    write_model(folder, values, shapes, map(merged, shapes), dtype, files.aux_files, copied, creating, keep_fp32)
+    contents = stacked(export_places(model), shapes, map(merged, shapes))
+    write_model(folder, values, *contents, dtype, files.aux_files, copied, creating, keep_fp32)
 
 
 def _stored_dtype(stored: PretrainedWeights, model: Model, names: Iterable[str]) -> str:
@@ -72,8 +75,10 @@ def _add_update(weight: NDArray[Any], adapter: PeftAdapter, module: str) -> None
 
     As in PEFT, the sum is computed in float32 and rounded once.
     """
-    lora_a, lora_b = (adapter.read(f"{module}.lora_{part}.weight").astype(np.float32) for part in "AB")
-    scale, rows = adapter.options.alpha / adapter.options.rank, max(1, _CHUNK_ELEMENTS // weight.shape[1])
+    update = adapter.update_of(module)
+    assert update is not None
+    lora_a, lora_b = (adapter.read(name).astype(np.float32) for name in update[:2])
+    scale, rows = update[2], max(1, _CHUNK_ELEMENTS // weight.shape[1])
     for start in range(0, len(weight), rows):
         chunk = weight[start : start + rows]
         with np.errstate(over="ignore", invalid="ignore"):

@@ -37,6 +37,8 @@ class Metrics:
     tokens_per_second: float
     mfu: float | None = None
     """Model FLOPs utilization: the step's model FLOPs, divided by what the devices could compute in that time."""
+    expert_load: float | None = None
+    """The tokens of the busiest expert over the mean, in the least balanced MoE layer."""
     eval_loss: float | None = None
     skipped: bool | None = None
     """True if the loss or a gradient was not finite, so that `train.skip_nonfinite` left the update out."""

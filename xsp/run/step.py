@@ -38,7 +38,8 @@ class StepRunner:
         data_seconds = time.perf_counter() - start
         with mesh.comm_timer.measure() as waited:
             result = self._trainer.step(own_packs, targets, lr)
-            usage = mesh.gather_numbers([mesh.backend.device.peak_memory(), mesh.bytes_sent - sent_before, stopping()])
+            load, peak = self._trainer.expert_load(), mesh.backend.device.peak_memory()
+            usage = mesh.gather_numbers([peak, mesh.bytes_sent - sent_before, stopping(), load])
         seconds = time.perf_counter() - start
         metrics = Metrics(
             step=step,
@@ -55,6 +56,7 @@ class StepRunner:
             bytes_sent=int(usage[:, 1].sum()),
             tokens_per_second=tokens / seconds,
             mfu=self._mfu(packs, targets, seconds),
+            expert_load=float(usage[:, 3].max()) or None,
         )
         return metrics, bool(usage[:, 2].any())
 

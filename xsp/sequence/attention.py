@@ -11,7 +11,7 @@ from xsp.comm.mesh import MeshShard, require_shard
 from xsp.errors import InputError
 from xsp.layout.dims import SP
 from xsp.sequence.executor.executor import PlanExecutor
-from xsp.sequence.input_checks import check_qkv, check_same_pack
+from xsp.sequence.input_checks import check_qkv, check_same_pack, check_sinks
 from xsp.sequence.planner.cost import HeadShape, Planner
 from xsp.sequence.planner.mask import Mask
 from xsp.sequence.planner.plan import Plan
@@ -44,12 +44,14 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute attention within each document of the pack, and return the output for this rank's tokens.
 
     Every rank of the sp group must call it. `q` is [tokens, heads, dim]. `k` and `v` may have fewer heads, and `v` may
     have another head dimension. `scale` defaults to 1/sqrt(dim). With a sliding `window`, a query attends only to keys
-    that are fewer than `window` positions away.
+    that are fewer than `window` positions away. `sinks` has one score per query head, which is added to every softmax
+    as a key whose value is zero. Like any weight, it gets a partial gradient on each rank.
     """
     require_shard(shard, "attention")
     if window is not None and (not isinstance(window, Integral) or isinstance(window, bool) or window < 1):
@@ -57,7 +59,7 @@ def attention(
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise InputError(f"attention: scale must be a finite number or None, not {scale!r}.")
     shard.cached("same pack", lambda: check_same_pack(shard))
-    return attend(q, k, v, shard, "attention", scale=scale, window=window, causal=causal)
+    return attend(q, k, v, shard, "attention", scale=scale, window=window, causal=causal, sinks=sinks)
 
 
 def attend(
@@ -70,6 +72,7 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     causal: bool = True,
+    sinks: Tensor | None = None,
     results: dict[str, Any] | None = None,
 ) -> Tensor:
     """Compute `attention` without checking that the ranks hold the same pack, which avoids a device synchronization.
@@ -78,12 +81,16 @@ def attend(
     there, and the recomputation reuses that output instead of running attention again.
     """
     ops, shape = shard.mesh.ops, check_qkv(q, k, v, shard, where)
+    if sinks is not None:
+        check_sinks(sinks, shape, shard, where)
     (work, executor), recorder = _planned(shard, shape, causal, window), shard.mesh.recorder
     softmax_scale = shape.dim**-0.5 if scale is None else float(scale)
     parts: list[Part] = []
+    extra = {} if sinks is None else {"sinks": ops.cast(sinks, "float32")}
+    names = [*executor.local_names, *extra]
 
     def forward(*inputs: Tensor) -> tuple[Tensors, Tensors]:
-        local = dict(zip("qkv", inputs, strict=True))
+        local = dict(zip([*"qkv", *extra], inputs, strict=True))
         if results is not None and where in results:
             local["out"], kept = results.pop(where)
         else:
@@ -92,17 +99,15 @@ def attend(
             if results is not None:
                 results[where] = local["out"], kept
         parts[:] = kept
-        return [local["out"]], [*(local[name] for name in executor.local_names), *kept.values()]
+        return [local["out"]], [*(local[name] for name in names), *kept.values()]
 
     def backward(saved: Tensors, grads: Tensors) -> Tensors:
         recorder.announce(work._replace(backward=True))
-        local = dict(zip(executor.local_names, saved, strict=False), dout=grads[0])
-        return executor.backward(
-            local, dict(zip(parts, saved[len(executor.local_names) :], strict=True)), softmax_scale
-        )
+        local = dict(zip(names, saved, strict=False), dout=grads[0])
+        return executor.backward(local, dict(zip(parts, saved[len(names) :], strict=True)), softmax_scale)
 
     # A single autograd node makes a rank with no tokens or no tiles join every collective, also in backward.
-    return ops.custom_vjp(forward, backward, q, k, v)[0]
+    return ops.custom_vjp(forward, backward, q, k, v, *extra.values())[0]
 
 
 def plan_for(shard: MeshShard, shape: HeadShape, causal: bool = True, window: int | None = None) -> PlanExecutor:

@@ -40,6 +40,14 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, shard: MeshShard, where: str) -> 
     return HeadShape(query["heads"], key["kv_heads"], key["dim"], value["dim"], itemsize)
 
 
+def check_sinks(sinks: Tensor, shape: HeadShape, shard: MeshShard, where: str) -> None:
+    """Check that the attention sinks are one floating-point number per query head."""
+    mesh = shard.mesh
+    if not mesh.ops.is_tensor(sinks) or mesh.ops.dtype(sinks) not in FLOATS:
+        raise InputError(f"{where}: sinks must be a floating-point tensor of the backend {mesh.backend.name}.")
+    mesh.axes(f"{where}: sinks", heads=shape.heads).check(sinks, "heads")
+
+
 def common_dtype(ops: Ops, q: Tensor, k: Tensor, v: Tensor, where: str) -> str:
     """Return the dtype of Q, K and V, which must all have the same floating-point dtype."""
     dtypes = [ops.dtype(x) for x in (q, k, v)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xsp.api.ops import Ops, Tensor, Tensors
-from xsp.api.portable.pointwise import QKVSpec
+from xsp.api.portable.pointwise import GLUSpec, QKVSpec
 from xsp.comm.mesh import Mesh
 from xsp.testing import reference
 from xsp.testing.check import (
@@ -66,6 +66,7 @@ def checks(dtype: str) -> Iterator[Check]:
         **{f"qk_norm_rotary, {name}": partial(_qk_norm_rotary, *case) for name, case in _QKV.items()},
         "swiglu": _swiglu,
         "packed_swiglu": _packed_swiglu,
+        "packed_glu": _packed_glu,
         "softmax_loss": _softmax_loss,
         "parallel_softmax_loss": _parallel_softmax_loss,
     }
@@ -156,6 +157,21 @@ def _packed_swiglu(rows: _Rows, mesh: Mesh) -> None:
     for recompute in (False, True):
         grad, recomputed = mesh.kernels.packed_swiglu_backward(rows.place(ops, dy), packed, recompute)
         expect(ops, "the gradient", grad, dpacked, rows.dtype)
+    expect(ops, "the result that backward recomputes", recomputed, y, rows.dtype)
+
+
+def _packed_glu(rows: _Rows, mesh: Mesh) -> None:
+    ops, (gate, up, dy), spec = mesh.ops, rows.arrays(3), GLUSpec(1.7, cubic=0.04, limit=1.3, offset=1.0)
+
+    def expected(gate: Array, up: Array) -> Array:
+        gate, up = np.minimum(gate, spec.limit), np.clip(up, -spec.limit, spec.limit)
+        result: Array = gate / (1 + np.exp(-spec.alpha * (gate + spec.cubic * gate**3))) * (up + spec.offset)
+        return result
+
+    packed, y = rows.place(ops, np.hstack([gate, up])), expected(gate, up)
+    grad, recomputed = mesh.kernels.packed_glu_backward(rows.place(ops, dy), packed, spec, True)
+    expect(ops, "the result", mesh.kernels.packed_glu_forward(packed, spec), y, rows.dtype)
+    expect(ops, "the gradient", grad, np.hstack(numerical_gradients(expected, [gate, up], dy)), rows.dtype)
     expect(ops, "the result that backward recomputes", recomputed, y, rows.dtype)
 
 

@@ -1,4 +1,4 @@
-"""MoE load balancing across a step: the weight of the auxiliary loss, and the auxiliary-loss-free bias update."""
+"""MoE load balancing across a step: the auxiliary loss's weight, the auxiliary-loss-free bias update, and the load."""
 
 from collections.abc import Mapping, Sequence
 
@@ -37,6 +37,18 @@ def balance_loss_weight(moe: MoeConfig, micro_batches: Sequence[Pack], mesh: Mes
     return moe.balance_loss / max(
         float(mesh.gather_numbers([local_documents]).sum()) * mesh.dims.dp / mesh.dims.world, 1.0
     )
+
+
+def expert_load(tokens_per_expert: Mapping[str, Ints], mesh: Mesh) -> float:
+    """Return the tokens of the busiest expert over the mean, in the least balanced MoE layer of this stage, or 0."""
+    if not tokens_per_expert:
+        return 0.0
+    ops, layers = mesh.ops, list(tokens_per_expert.values())
+    totals = np.concatenate(layers).astype(np.float32)
+    if (group := mesh.group(DP_SP, Channel.WEIGHTS)).size > 1:
+        totals = ops.report(group.all_reduce(ops.from_numpy(totals)).wait())
+    loads = np.split(totals, np.cumsum([len(counts) for counts in layers[:-1]]))
+    return max((float(load.max() / load.mean()) for load in loads if load.any()), default=0.0)
 
 
 def update_expert_bias(

@@ -24,7 +24,7 @@ from xsp.nn.lora.factors import step_dropout_seed
 from xsp.nn.model import Model
 from xsp.nn.parameter import CheckpointSlice, Parameter, ParamShard
 from xsp.train.loop import ActivationPolicy, LossWeights, MicrobatchRun
-from xsp.train.moe_balance import balance_loss_weight, check_balance, update_expert_bias
+from xsp.train.moe_balance import balance_loss_weight, check_balance, expert_load, update_expert_bias
 from xsp.train.optim.bucket import Bucket
 from xsp.train.optim.optimizer import DistributedOptimizer
 from xsp.train.optim.zero import ZeroConfig
@@ -80,6 +80,7 @@ class Trainer:
     def step(self, micro_batches: Sequence[Pack], total_targets: int, lr: float) -> StepResult:
         """Run one training step. A step with no targets, or with a non-finite loss or gradient, changes nothing."""
         if not total_targets:
+            self._tokens_per_expert = {}
             return StepResult(0.0, 0.0)
         result = self.forward_backward(micro_batches, total_targets)
         self.update(result, lr)
@@ -124,6 +125,10 @@ class Trainer:
         ).tolist()
         summed_loss, squared_norm = mesh.gather_numbers(partial_sums).sum(0).tolist()
         return StepResult(summed_loss / total_targets, math.sqrt(squared_norm))
+
+    def expert_load(self) -> float:
+        """Return the last step's largest expert load over the mean on this stage, or 0. All ranks must call it."""
+        return expert_load(self._tokens_per_expert, self.mesh)
 
     def evaluate(self, micro_batches: Sequence[Pack]) -> float:
         """Return the loss summed over the targets of all ranks, without dropout and without gradients."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 import xsp
@@ -19,6 +20,9 @@ from xsp_torch.transformers.precision import autocast
 
 NAME = "xsp"
 """The name of the attention implementation, and of the keyword argument that carries the `Attend`."""
+
+SINKS = "s_aux"
+"""The keyword argument in which a model passes its attention sinks."""
 
 Attend = Callable[[Any, Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 """Computes the attention output from the layer, Q, K and V as [tokens, heads, dim], the mask and the other arguments.
@@ -47,7 +51,7 @@ def inputs(ids: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
     The all-ones mask stops transformers from looking for document boundaries in the positions.
     """
     rows = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": torch.ones_like(ids)[None]}
-    return {**rows, "use_cache": False, NAME: attend}
+    return {**rows, "use_cache": False, "return_dict": True, NAME: attend}
 
 
 def across_ranks(shard: MeshShard) -> Attend:
@@ -62,7 +66,7 @@ def across_ranks(shard: MeshShard) -> Attend:
             )
         rows = len(q)
         q, k, v = (autocast(x[: len(shard)].to(v.dtype)) for x in (q, k, v))
-        out = xsp.attention(q, k, v, shard, scale=options.get("scaling"), window=mask.window)
+        out = xsp.attention(q, k, v, shard, scale=options.get("scaling"), window=mask.window, sinks=options.get(SINKS))
         return shard.mesh.ops.pad(out, 0, rows)
 
     return attend
@@ -84,4 +88,23 @@ def _attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_
             "split its tokens. Train through parallel.loss(parallel.batch(...)), or call it under torch.no_grad()."
         )
     mask = attention_mask.for_sdpa if isinstance(attention_mask, MaskSpec) else attention_mask
+    if (sinks := options.get(SINKS)) is not None:
+        return _sdpa_with_sinks(query, key, value, mask, sinks, options.get("scaling")), None
     return AttentionInterface()["sdpa"](layer, query, key, value, mask, **options)
+
+
+def _sdpa_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor, scale: float | None
+) -> Tensor:
+    """Append a key of zeros whose mask value is the sink. transformers' own `sdpa` function would ignore the sinks."""
+    batch, heads, queries, _ = q.shape
+    if mask is None:  # This means what `is_causal` means to transformers.
+        mask = q.new_ones(queries, k.shape[2], dtype=torch.bool).tril(0 if queries > 1 else k.shape[2])
+    if mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+    bias = [mask[..., : k.shape[2]], sinks.reshape(heads, 1, 1)]
+    bias = [x.to(q.dtype).expand(batch, heads, queries, x.shape[-1]) for x in bias]
+    k, v = (functional.pad(x, (0, 0, 0, 1)).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    return (
+        functional.scaled_dot_product_attention(q, k, v, torch.cat(bias, -1), scale=scale).transpose(1, 2).contiguous()
+    )

@@ -17,7 +17,8 @@ from xsp_torch.ops import TorchOps
 from xsp_torch.transformers import attention, head, replicas
 from xsp_torch.transformers.documents import Record, documents_of
 from xsp_torch.transformers.grad_sum import GradientSum
-from xsp_torch.transformers.probe import probe_model
+from xsp_torch.transformers.probe import ModelTraits, probe_model
+from xsp_torch.transformers.router_loss import router_loss
 from xsp_torch.transformers.supported import language_model
 
 
@@ -39,19 +40,20 @@ def sequence_parallel(model: Any, mesh: Mesh) -> "SequenceParallel":
     before = base.config._attn_implementation
     base.set_attn_implementation(attention.NAME)
     try:
-        tiles_logits = probe_model(model, base, device) and head.is_plain(base.get_output_embeddings())
+        traits = probe_model(model, base, device)
     except InputError:
         base.set_attn_implementation(before)
         raise
     replicas.reshard(model)
-    return SequenceParallel(model, base, mesh, device, tiles_logits)
+    return SequenceParallel(model, base, mesh, device, traits)
 
 
 class SequenceParallel:
     """The result of `sequence_parallel`. Every rank must make the same calls in the same order."""
 
-    def __init__(self, model: Any, base: Any, mesh: Mesh, device: Any, tiles_logits: bool) -> None:
-        self.mesh, self.device, self.tiles_logits = mesh, device, tiles_logits
+    def __init__(self, model: Any, base: Any, mesh: Mesh, device: Any, traits: ModelTraits) -> None:
+        self.mesh, self.device, self._router_loss = mesh, device, traits.router_loss
+        self.tiles_logits = traits.plain_logits and head.is_plain(base.get_output_embeddings())
         self._model, self._base, self._sum = model, base, GradientSum(model, mesh)
         self._probed_state = self._state()
         kinds = str([getattr(module, "rope_type", "") for module in base.modules()])
@@ -72,22 +74,27 @@ class SequenceParallel:
         return int(self.mesh.gather_numbers([own]).sum())
 
     def loss(self, batch: MeshShard, *, total_targets: int | None = None) -> Tensor:
-        """Return the mean cross-entropy over all ranks' targets.
+        """Return the mean cross-entropy over all ranks' targets, plus the model's load-balancing loss if it has one.
 
         Its backward computes this rank's partial gradients.
         """
-        total = self.count_targets([batch]) if total_targets is None else total_targets
-        total = divisor(_checked(batch), total, "loss")
+        in_batch = self.count_targets([batch]) if total_targets is None or self._router_loss else 0
+        total = divisor(_checked(batch), in_batch if total_targets is None else total_targets, "loss")
         if self.tiles_logits:
-            own = self._scored(batch, lambda x, weight: xsp.cross_entropy(x, weight, batch, total_targets=total)).sum()
+            output = self._scored(batch, lambda x, weight: xsp.cross_entropy(x, weight, batch, total_targets=total))
+            own = output.logits.sum()
         else:
-            own = self.log_probs(batch).sum() / -total
-        return own - own.detach() + self.mesh.group(DP_SP, Channel.WEIGHTS).all_reduce(own.detach().clone()).wait()
+            output = self._forward(batch)
+            own = head.log_probs_of(output.logits.squeeze(0)[: len(batch)], batch).sum() / -total
+        if self._router_loss:
+            weight, top_k = self._router_loss
+            own = own + router_loss(output.router_logits, len(batch), top_k, self._total) * (weight * in_batch / total)
+        return own - own.detach() + self._total(own.detach().clone())
 
     def log_probs(self, batch: MeshShard) -> Tensor:
         """Return the log-probability of each of this rank's targets, as `xsp.log_probs` does."""
         if self.tiles_logits:
-            return self._scored(batch, lambda x, weight: xsp.log_probs(x, weight, batch))
+            return self._scored(batch, lambda x, weight: xsp.log_probs(x, weight, batch)).logits.flatten()
         return head.log_probs_of(self.logits(batch), batch)
 
     def document_log_probs(self, batch: MeshShard) -> Tensor:
@@ -96,17 +103,20 @@ class SequenceParallel:
 
     def logits(self, batch: MeshShard) -> Tensor:
         """Return the logits [tokens, vocabulary] of this rank's tokens, for a custom loss."""
-        return self._forward(batch).squeeze(0)[: len(batch)]
+        return self._forward(batch).logits.squeeze(0)[: len(batch)]
 
     def sum_gradients(self) -> None:
         """Sum the model's gradients over all ranks, in place. Call it once per step, after the last backward."""
         self._sum.run()
 
-    def _scored(self, batch: MeshShard, score: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        with head.bypassed(self._base.get_output_embeddings(), lambda x, weight: score(x[: len(batch)], weight)):
-            return self._forward(batch).flatten()
+    def _total(self, x: Tensor) -> Tensor:
+        return self.mesh.group(DP_SP, Channel.WEIGHTS).all_reduce(x).wait()
 
-    def _forward(self, batch: MeshShard) -> Tensor:
+    def _scored(self, batch: MeshShard, score: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        with head.bypassed(self._base.get_output_embeddings(), lambda x, weight: score(x[: len(batch)], weight)):
+            return self._forward(batch)
+
+    def _forward(self, batch: MeshShard) -> Any:
         ids, positions = _checked(batch).input_ids, batch.positions
         if self._state() != self._probed_state:
             raise InputError(
@@ -118,11 +128,14 @@ class SequenceParallel:
         if self._rope_follows_length or not len(batch):
             ids, positions = np.append(ids, 0), np.append(positions, batch.pack_fields["positions"].max(initial=0))
         ids, positions = map(self.mesh.ops.from_numpy, (ids, positions))
-        return self._sum.watch(self._model(**attention.inputs(ids, positions, attention.across_ranks(batch)))[0])
+        output = self._model(**attention.inputs(ids, positions, attention.across_ranks(batch)))
+        self._sum.watch(output.logits)
+        return output
 
     def _state(self) -> tuple[object, ...]:
         config = self._base.config.get_text_config()
-        return config._attn_implementation, self._base.get_output_embeddings(), len(list(self._base.parameters()))
+        choices = config._attn_implementation, getattr(config, "output_router_logits", False)
+        return *choices, self._base.get_output_embeddings(), len(list(self._base.parameters()))
 
 
 def _checked(batch: MeshShard) -> MeshShard:

@@ -10,34 +10,44 @@ The NaN test is repeated in training mode. The twins are not compared there, bec
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from xsp.api.ops import Tensor
 from xsp.errors import InputError
-from xsp_torch.transformers.attention import MaskSpec, inputs
+from xsp_torch.transformers.attention import SINKS, MaskSpec, inputs
+from xsp_torch.transformers.router_loss import router_loss_settings
 
 _IDS = (11, 12, 13, 14, 15, 16, 17, 18, 19, 12, 20)
 _POSITIONS = (0, 3, 4, 5, 6, 7, 8, 0, 1, 3, 2)
 _TWINS, _POISONED = [1, 9], 5
-_KNOWN_TENSORS = ("position_ids", "cache_position")
+_KNOWN_TENSORS = ("position_ids", "cache_position", SINKS)
 
 
-def probe_model(model: Any, base: Any, device: Any) -> bool:
-    """Reject an unsupported model. Return whether its logits are the LM head's output, without scaling or capping."""
+class ModelTraits(NamedTuple):
+    """What the test run finds out about a supported model."""
+
+    plain_logits: bool
+    """Whether the logits are the LM head's output, without scaling or capping."""
+    router_loss: tuple[float, int] | None
+    """The weight and the top-k of the load-balancing loss, if the model has one."""
+
+
+def probe_model(model: Any, base: Any, device: Any) -> ModelTraits:
+    """Reject an unsupported model, and return the traits of a supported one."""
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), _restoring(model):
         probe = _ModelProbe(model, base, device)
         try:
             model.eval()
             probe.check_token_independence({})
-            tiles_logits = probe.returns_head_output()
+            traits = probe.traits()
             model.train()
             # Copy the buffers, since running statistics would keep the NaN. Skip integer matrices: they are quantized
             # weights, which are too large to copy.
             buffers = {name: x.clone() for name, x in model.named_buffers() if x.is_floating_point() or x.ndim < 2}
             probe.check_token_independence(buffers)
-            return tiles_logits
+            return traits
         except InputError:
             raise
         except Exception as error:
@@ -94,8 +104,8 @@ class _ModelProbe:
             arguments = inputs(self._ids, self._ids.new_tensor(_POSITIONS), self._attend)
             torch.func.functional_call(self._model, buffers, (), arguments)
 
-    def returns_head_output(self) -> bool:
-        """Return whether the model returns the LM head's output unchanged. Also check that its positions start at 0."""
+    def traits(self) -> ModelTraits:
+        """Inspect the model's output, and check that its positions start at 0."""
         arguments = inputs(self._ids, torch.arange(len(_IDS), device=self._ids.device), self._attend)
         made: list[Tensor] = []
 
@@ -105,10 +115,12 @@ class _ModelProbe:
             return made[-1].clone()
 
         with self._base.get_output_embeddings().register_forward_hook(enlarge, prepend=True):
-            logits, by_itself = self._model(**arguments)[0], self._model(**arguments | {"position_ids": None})[0]
+            output, by_itself = self._model(**arguments), self._model(**arguments | {"position_ids": None}).logits
+        logits = output.logits
         if _gap(logits, by_itself) > 8 * _rounding(logits):
             raise self.error("does not count positions from 0")
-        return len(made) == 2 and torch.equal(made[0].float(), logits.float())
+        plain = len(made) == 2 and torch.equal(made[0].float(), logits.float())
+        return ModelTraits(plain, router_loss_settings(self._base, output, len(_IDS)))
 
     def _attend(self, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         if not len(q) == len(k) == len(_IDS):

@@ -8,7 +8,6 @@ from xsp.errors import InputError
 
 _SETTINGS = {
     "is_encoder_decoder": "Only decoder-only models are supported.",
-    "output_router_logits": "The load-balancing loss needs all of a pack's tokens on one rank. Set it to False.",
     "layerdrop": "Ranks that skip different layers would wait for each other. Set it to 0.",
     "attn_temperature_tuning": "It scales queries by their index on the rank, and not by position_ids.",
 }

@@ -12,6 +12,7 @@ from xsp_torch.triton import (
     adamw,
     conv_silu,
     cross_entropy,
+    glu,
     grouped_matmul,
     launch,
     merge_attention,
@@ -21,7 +22,7 @@ from xsp_torch.triton import (
     swiglu,
 )  # fmt: skip
 
-_MODULES = adamw, conv_silu, cross_entropy, grouped_matmul, merge_attention, permute, rms_norm, rotary, swiglu
+_MODULES = adamw, conv_silu, cross_entropy, glu, grouped_matmul, merge_attention, permute, rms_norm, rotary, swiglu
 KERNELS: Table = chained(*(module.TABLE for module in _MODULES))
 
 

@@ -5,7 +5,7 @@ from xsp.hub.config.hf_config import HFConfig
 from xsp.hub.config.rope import read_rope
 from xsp.nn.blocks import DecoderLayer, Embedding, LMHead
 from xsp.nn.init import NormalInit
-from xsp.nn.mlp import SwiGLU
+from xsp.nn.mlp import GatedMLP
 from xsp.nn.model import Model
 from xsp.nn.norm import RMSNorm
 from xsp.nn.parameter import Parameter
@@ -52,7 +52,7 @@ def chatglm(settings: HFConfig) -> Model:
 
     def layer(name: str) -> DecoderLayer:
         attention = SelfAttention(f"{name}.self_attention", width, spec, initial, fused="query_key_value", out="dense")
-        mlp = SwiGLU(
+        mlp = GatedMLP(
             f"{name}.mlp", width, inner, initial, bias=spec.out_bias, fused="dense_h_to_4h", down="dense_4h_to_h"
         )
         return DecoderLayer(name, width, eps, attention, mlp)

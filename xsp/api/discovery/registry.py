@@ -1,7 +1,7 @@
 """The registry of backends and model families. It imports an entry only when that entry is used."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
@@ -21,13 +21,15 @@ class Registry:
     """The folder of a source checkout that contains the built-in packages."""
     builtin: Mapping[str, str]
     """Maps each built-in name to its "module:attribute"."""
+    replaceable: Collection[str] = ()
+    """The built-in names for which a plugin takes priority, because it may be older than the built-in entry."""
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.builtin, *(entry.name for entry in entry_points(group=self.group))]))
 
     def load(self, name: str) -> Any:
         """Import and return the object that is registered as `name`."""
-        if name in self.builtin:
+        if name in self.builtin and not (name in self.replaceable and entry_points(group=self.group, name=name)):
             self._make_importable(self.builtin[name].partition(".")[0])
             return EntryPoint(name, self.builtin[name], self.group).load()
         for entry in entry_points(group=self.group, name=name):

@@ -1,8 +1,9 @@
-"""The portable RMSNorm, RoPE and SwiGLU kernels. See `Kernels` for the contracts.
+"""The portable RMSNorm, RoPE and GLU kernels. See `Kernels` for the contracts.
 
 The functions with a `kernels` argument are composed of simpler kernels, so they use a backend's fused versions.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from xsp.api.axes import Axes
@@ -34,18 +35,31 @@ class QKVSpec(NamedTuple):
         return [self.heads * self.dim * (1 + self.gated), self.kv_heads * self.dim, self.kv_heads * self.dim]
 
 
-def rms_norm(ops: Ops, x_TC: Tensor, weight_C: Tensor, eps: float) -> Tensor:
+class GLUSpec(NamedTuple):
+    """The gated linear unit `gate * sigmoid(alpha * (gate + cubic * gate ** 3)) * (up + offset)`."""
+
+    alpha: float
+    cubic: float = 0.0
+    limit: float = 0.0
+    """If it is not 0, the gate is first clamped to at most `limit`, and up to [-limit, limit]."""
+    offset: float = 0.0
+
+
+def rms_norm(
+    ops: Ops, x_TC: Tensor, weight_C: Tensor, eps: float, average: Callable[[Tensor], Tensor] = lambda mean: mean
+) -> Tensor:
+    """If each rank has only some of the features, `average` returns the mean over the ranks of a [T, 1] tensor."""
     dtype, width = ops.dtype(x_TC), x_TC.shape[1]
 
     def forward(x: Tensor, weight: Tensor) -> tuple[Tensors, Tensors]:
         x_fp32 = ops.cast(x, "float32")
-        rstd = ops.rsqrt(ops.sum(x_fp32 * x_fp32, 1, keep=True) / width + eps)
+        rstd = ops.rsqrt(average(ops.sum(x_fp32 * x_fp32, 1, keep=True) / width) + eps)
         return [ops.cast(x_fp32 * rstd, dtype) * weight], [x, weight, rstd]
 
     def backward(saved: Tensors, grads: Tensors) -> Tensors:
         x, weight, rstd, dy = (ops.cast(tensor, "float32") for tensor in (*saved, *grads))
         x_hat, dx_hat = x * rstd, dy * weight
-        dx = (dx_hat - x_hat * (ops.sum(dx_hat * x_hat, 1, keep=True) / width)) * rstd
+        dx = (dx_hat - x_hat * average(ops.sum(dx_hat * x_hat, 1, keep=True) / width)) * rstd
         return [ops.cast(dx, dtype), ops.cast(ops.sum(dy * x_hat, 0), dtype)]
 
     return ops.custom_vjp(forward, backward, x_TC, weight_C)[0]
@@ -118,6 +132,15 @@ def swiglu(ops: Ops, gate_TC: Tensor, up_TC: Tensor) -> Tensor:
         return [ops.cast(dy * up * (sigmoid + silu - silu * sigmoid), dtype), ops.cast(dy * silu, dtype)]
 
     return ops.custom_vjp(forward, backward, gate_TC, up_TC)[0]
+
+
+def glu(ops: Ops, gate_up_TC: Tensor, spec: GLUSpec) -> Tensor:
+    gate, up = halves(ops, ops.cast(gate_up_TC, "float32"))
+    if spec.limit:
+        floor = ops.zeros([], "float32") - spec.limit
+        gate, up = -ops.maximum(-gate, floor), ops.maximum(-ops.maximum(-up, floor), floor)
+    sigmoid = ops.sigmoid((gate + gate * gate * gate * spec.cubic if spec.cubic else gate) * spec.alpha)
+    return ops.cast(gate * sigmoid * (up + spec.offset if spec.offset else up), ops.dtype(gate_up_TC))
 
 
 def halves(ops: Ops, gate_up_TC: Tensor) -> Tensors:

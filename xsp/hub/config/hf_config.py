@@ -18,7 +18,14 @@ ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 # These keys may be inside a RoPE section or at the top level. The value inside the section has priority.
 _ROPE_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor")
 
+MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 _TEXT = "text_config"
+
+_OTHER_LAYER_LISTS = ("mlp_layer_types", "attn_type_list")
+_DERIVE_LAYER_TYPES = ("use_sliding_window", "max_window_layers", "sliding_window_pattern")
 
 # No family reads these keys, but an export does, so they may be overridden even in a config that lacks them.
 _EXPORTED = {"bos_token_id", "eos_token_id", "max_position_embeddings"}
@@ -48,6 +55,7 @@ class HFConfig:
         self._stored = frozenset(values)
         self._overridden = tuple(overrides)
         self._read: set[str] = set()
+        self._defaults: dict[str, Any] = {}
 
     @property
     def model_type(self) -> str:
@@ -56,10 +64,14 @@ class HFConfig:
             raise self.refuse("model_type", "it must be the name of the model's family")
         return value
 
+    def set_defaults(self, **defaults: Any) -> None:
+        """Set the values of absent keys. They take priority over the `default` argument of each reader."""
+        self._defaults = defaults | self._defaults
+
     def get(self, name: str, default: Any = None) -> Any:
         """Return the value without validation, or `default` if it is absent or null."""
         self._read.add(name)
-        value = self.values.get(name)
+        value = self.values.get(name, self._defaults.get(name))
         return default if value is None else value
 
     def size(self, name: str, default: int | None = None) -> int:
@@ -74,7 +86,7 @@ class HFConfig:
         """Return a positive integer, None if the setting is null, or `default` if it is absent."""
         if self.get(name) is not None:
             return self.size(name)
-        return None if name in self.values else default
+        return None if name in self.values or name in self._defaults else default
 
     def number(self, name: str, default: float | None = None) -> float:
         """Return a finite number. The setting is required unless there is a default."""
@@ -161,18 +173,28 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     changes = copy.deepcopy(dict(overrides))
     if block_of(changes.get("quantization_config")) not in (None, block_of(values.get("quantization_config"))):
         raise InputError("model.overrides.quantization_config cannot change how weights are stored. Edit config.json.")
-    if any(name in changes for name in (*ROPE_SECTIONS, *_ROPE_TOP_LEVEL_KEYS)):
+    if any(is_by_layer_type(config.get("rope_parameters")) for config in (merged, changes)):
+        _override_rope_by_layer_type(merged, changes)
+    elif any(name in changes for name in (*ROPE_SECTIONS, *_ROPE_TOP_LEVEL_KEYS)):
         use_old_rope_keys(merged)
         _override_rope(merged, changes)
     if "layer_types" not in changes:
         _fit_layer_types(merged, changes)
+    for name in _OTHER_LAYER_LISTS:
+        if isinstance(kinds := merged.get(name), list) and isinstance(layers := changes.get("num_hidden_layers"), int):
+            merged[name] = kinds[:layers] + kinds[-1:] * (layers - len(kinds))
     return merged | changes
+
+
+def is_by_layer_type(section: Any) -> bool:
+    """Return whether a RoPE section has separate settings for each layer type, as Gemma 3's has in transformers 5."""
+    return isinstance(section, dict) and bool({FULL, SLIDING} & section.keys())
 
 
 def use_old_rope_keys(config: dict[str, Any]) -> None:
     """Move each RoPE setting to its old key (`rope_theta`, `rope_scaling`), which all transformers versions read."""
     for name in reversed(ROPE_SECTIONS):
-        if isinstance(config.get(name), dict):
+        if isinstance(config.get(name), dict) and not is_by_layer_type(config[name]):
             section = config.pop(name)
             _move_to_top_level(section, config)
             if section:
@@ -195,7 +217,29 @@ def _override_rope(config: dict[str, Any], changes: dict[str, Any]) -> None:
             _move_to_top_level(section, config)
             if not {"type", "rope_type"} & section.keys() and isinstance(config.get("rope_scaling"), dict):
                 section = config["rope_scaling"] | section
+        stored = config.get("rope_scaling")
+        # M-RoPE has no effect on text, but an exported model needs its keys for images.
+        if mrope := {key: stored[key] for key in MROPE_KEYS if isinstance(stored, dict) and key in stored}:
+            section = mrope | (section or {"rope_type": "default"})
         config["rope_scaling"] = section or None
+
+
+def _override_rope_by_layer_type(config: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Move the RoPE settings from `changes` into `config`. Those that name no layer type apply to full attention."""
+    given = changes.pop("rope_parameters") if is_by_layer_type(changes.get("rope_parameters")) else {}
+    general = {name: changes.pop(name) for name in (*ROPE_SECTIONS, "rope_theta") if name in changes}
+    local = {"rope_theta": changes.pop("rope_local_base_freq")} if "rope_local_base_freq" in changes else {}
+    updates = [(FULL, general), (SLIDING, local), *((kind, {"rope_parameters": new}) for kind, new in given.items())]
+    sections = config["rope_parameters"] if is_by_layer_type(config.get("rope_parameters")) else {}
+    if not sections:
+        use_old_rope_keys(config)
+        sections[FULL] = config.pop("rope_scaling", None) or {}
+    for kind, update in updates:
+        if update:
+            layer = apply_overrides({"rope_parameters": sections.get(kind) or {}}, update)
+            sections[kind] = {"rope_type": "default"} if not layer.get("rope_scaling") else {}
+            sections[kind] |= (layer.pop("rope_scaling", None) or {}) | layer
+    config["rope_parameters"] = sections
 
 
 def _move_to_top_level(section: dict[str, Any], config: dict[str, Any]) -> None:
@@ -206,10 +250,8 @@ def _fit_layer_types(config: dict[str, Any], changes: Mapping[str, Any]) -> None
     kinds, layers = config.get("layer_types"), changes.get("num_hidden_layers")
     if not isinstance(kinds, list) or not kinds:
         return
-    if any(
-        name in changes and changes[name] != config.get(name) for name in ("use_sliding_window", "max_window_layers")
-    ):
-        # The list was derived from these two keys, and would take priority over their new values.
+    if any(name in changes and changes[name] != config.get(name) for name in _DERIVE_LAYER_TYPES):
+        # The list was derived from these keys, and would take priority over their new values.
         del config["layer_types"]
     elif isinstance(layers, int) and layers >= 1:
         if layers > len(kinds) and any(kind != kinds[0] for kind in kinds):

@@ -1,18 +1,18 @@
-"""RoPE frequencies from config.json (`rope_scaling` or `rope_parameters`), with linear, llama3 and YaRN scaling.
+"""RoPE frequencies from config.json (`rope_scaling` or `rope_parameters`), with each supported scaling.
 
 At position 1M, the last bit of a frequency changes its angle by up to 0.06 radians. The arithmetic here is therefore in
 float32, and rounds at the same points as transformers.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xsp.errors import InputError
-from xsp.hub.config.hf_config import ROPE_SECTIONS, HFConfig
+from xsp.hub.config.hf_config import MROPE_KEYS, ROPE_SECTIONS, HFConfig
 
 Floats = NDArray[np.float32]
 _f32 = np.float32
@@ -20,7 +20,7 @@ _f32 = np.float32
 _ORIGINAL = "original_max_position_embeddings"
 _PARTIAL = "partial_rotary_factor"
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", _PARTIAL)
-_MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+_NO_ALIASES: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,8 @@ class Rope:
     scale: float
     all_dim_scale: float = 1.0
     """The factor from YaRN's `mscale_all_dim`, for families that also scale the dimensions without RoPE."""
+    for_length: Callable[[int], Floats] | None = None
+    """Gives the frequencies for a document of a given length, if they depend on it."""
 
 
 @dataclass(frozen=True)
@@ -64,24 +66,31 @@ def read_rope(
     *,
     partial: float | None = None,
     mrope: bool = False,
+    aliases: Mapping[str, str] = _NO_ALIASES,
+    section: HFConfig | None = None,
 ) -> Rope:
     """Return the RoPE of a head of `dim` channels. It applies to the first 2 x len(frequencies) channels.
 
     `partial` is the family's default `partial_rotary_factor`, or None if the family has no partial RoPE. `mrope`
     accepts the M-RoPE keys, which divide the pairs among time, height and width. They have no effect on text, where
-    those three positions are equal.
+    those three positions are equal. `aliases` maps the family's other names for scaling types to the usual ones.
+    `section` replaces the config's RoPE settings, for a family that has separate ones for each layer type.
     """
     if dim < 2 or dim % 2:
         raise InputError(f"{settings.origin}: RoPE needs an even head_dim, but it is {dim}.")
-    section = _section(settings)
+    if section is None:
+        section = rope_section(settings)
+        theta = _theta(settings, section, default_theta)
+    else:
+        theta = section.above("rope_theta", 1, default_theta)
     rotary_dim = _rotary_dim(settings, section, dim, partial)
-    kind = _kind(section)
+    kind = _kind(section, {**aliases, **({"mrope": "default"} if mrope else {})})
     scaling, keys = _SCALINGS[kind]
-    known = (*_COMMON_KEYS, *keys, *(_MROPE_KEYS if mrope else ()))
+    known = (*_COMMON_KEYS, *keys, *(MROPE_KEYS if mrope else ()))
     for name in section.values:
         if name not in known and section.get(name) is not None:
             raise section.refuse(name, f'rope_type "{kind}" accepts {", ".join(keys) or "no settings"}')
-    return scaling(_Unscaled(settings, section, _theta(settings, section, default_theta), rotary_dim))
+    return scaling(_Unscaled(settings, section, theta, rotary_dim))
 
 
 def _rotary_dim(settings: HFConfig, section: HFConfig, dim: int, default: float | None) -> int:
@@ -97,7 +106,8 @@ def _rotary_dim(settings: HFConfig, section: HFConfig, dim: int, default: float 
     return rotary_dim
 
 
-def _section(settings: HFConfig) -> HFConfig:
+def rope_section(settings: HFConfig) -> HFConfig:
+    """Return the config's `rope_scaling` or `rope_parameters`."""
     for name in ROPE_SECTIONS:
         if not isinstance(settings.get(name, {}), dict):
             raise settings.refuse(name, "it must be a mapping or null")
@@ -105,13 +115,14 @@ def _section(settings: HFConfig) -> HFConfig:
     return HFConfig(settings.get(name, {}), f"{settings.origin}: {name}")
 
 
-def _kind(section: HFConfig) -> str:
-    section.only("rope_type", *_SCALINGS)
-    section.only("type", *_SCALINGS)
+def _kind(section: HFConfig, aliases: Mapping[str, str]) -> str:
+    names = {**{name: name for name in _SCALINGS}, **aliases}
+    section.only("rope_type", *names)
+    section.only("type", *names)
     kind: str = section.get("rope_type", section.get("type", "default"))
-    if section.get("type", kind) != kind:
+    if names[section.get("type", kind)] != names[kind]:
         raise section.refuse("type", f'rope_type is "{kind}", and they must agree')
-    return kind
+    return names[kind]
 
 
 def _theta(settings: HFConfig, section: HFConfig, default: float) -> float:
@@ -133,6 +144,44 @@ def _default(base: _Unscaled) -> Rope:
 def _linear(base: _Unscaled) -> Rope:
     factor = _f32(base.section.above("factor", 0))
     return Rope((np.reciprocal(base.periods()) / factor).astype(_f32), 1.0)
+
+
+def _dynamic(base: _Unscaled) -> Rope:
+    """Dynamic NTK scaling raises the base for a document that is longer than `max_position_embeddings`."""
+    factor, limit, unscaled = (
+        base.section.above("factor", 0),
+        base.model.size("max_position_embeddings"),
+        _default(base),
+    )
+    if base.dim == 2:
+        return unscaled  # The first frequency does not depend on the base.
+
+    def for_length(length: int) -> Floats:
+        if length <= limit:
+            return unscaled.frequencies
+        growth = _f32(factor) * _f32(length) / _f32(limit) - _f32(factor - 1)
+        theta = _f32(base.theta) * _f32(float(growth) ** (base.dim / (base.dim - 2)))
+        return _default(replace(base, theta=float(theta))).frequencies
+
+    return replace(unscaled, for_length=for_length)
+
+
+def _longrope(base: _Unscaled) -> Rope:
+    """LongRoPE has one factor per pair for documents up to the original length, and another for longer ones."""
+
+    def frequencies(name: str) -> Floats:
+        factors, pairs = base.section.get(name), base.dim // 2
+        numbers = isinstance(factors, list) and all(type(x) in (int, float) and 0 < x < math.inf for x in factors)
+        if not numbers or len(factors) != pairs:
+            raise base.section.refuse(name, f"it must be a list of {pairs} numbers above 0, one for each rotated pair")
+        scaled: Floats = np.array(factors, _f32) * base.periods()
+        return np.reciprocal(scaled)
+
+    short, long, original = frequencies("short_factor"), frequencies("long_factor"), base.original_length()
+    factor = base.section.above("factor", 0, base.model.size("max_position_embeddings") / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    scale = base.section.above("attention_factor", 0, usual)
+    return Rope(short, scale, for_length=lambda length: long if length > original else short)
 
 
 def _llama3(base: _Unscaled) -> Rope:
@@ -192,6 +241,8 @@ def _yarn_scales(section: HFConfig, factor: float) -> tuple[float, float]:
 _SCALINGS: dict[str, tuple[Callable[[_Unscaled], Rope], tuple[str, ...]]] = {
     "default": (_default, ()),
     "linear": (_linear, ("factor",)),
+    "dynamic": (_dynamic, ("factor",)),
+    "longrope": (_longrope, ("short_factor", "long_factor", "factor", "attention_factor", _ORIGINAL)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
     "yarn": (
         _yarn,

@@ -70,8 +70,8 @@ RULES: Mapping[str, Rule] = {
     **_each(
         "quantization_config",
         _plain_or_block_fp8,
-        "the only supported quantization is fp8 in e4m3, with a weight_block_size of two integers. "
-        "Use the unquantized checkpoint",
+        "the only supported quantization is fp8 in e4m3, with a weight_block_size of two integers, and gpt-oss's "
+        "mxfp4. Use the unquantized checkpoint",
     ),
     **_each(
         "quantization compression_config",
@@ -111,6 +111,7 @@ RULES: Mapping[str, Rule] = {
         _off,
         "this position encoding is not supported",
     ),
+    **_each("router_jitter_noise", _off, "noise in the router is not supported. Set it to 0 in model.overrides"),
     **_each("is_causal causal", _one_of(True), "attention is always causal"),
     **_each(
         "use_bidirectional_attention bidirectional is_bidirectional is_encoder_decoder add_cross_attention",
@@ -128,7 +129,7 @@ RULES: Mapping[str, Rule] = {
     **_each("layer_types", _uniform_layers, "this family's layers all have the same attention"),
     **_each("head_dim", _plain_head_dim, "in this family it must be hidden_size / num_attention_heads"),
     **_each("hidden_act", _one_of("silu", "swish"), "only silu is supported"),
-    **_each("attention_bias mlp_bias", _off, "this family's biases are not configurable"),
+    **_each("attention_bias mlp_bias lm_head_bias", _off, "this family's biases are not configurable"),
     **_each("qk_layernorm qk_norm use_qk_norm", _off, "this family's Q and K norms are not configurable"),
     **_each("num_experts num_local_experts n_routed_experts", _one_of(0, 1), "this family has no experts"),
 }

@@ -19,18 +19,19 @@ def aux_files_of(source: ModelSource, model: Model) -> tuple[Path, ...]:
     files = source.aux_files()
     if "vision_config" in source.config:
         files += filter(None, map(source.file, _PROCESSOR_FILES))
-    if model.remote_code:
-        files += _remote_code_files(source)
+    # A tokenizer without a tokenizer.json may need its own class, even if the model does not.
+    if model.remote_code or not source.file("tokenizer.json"):
+        files += _remote_code_files(source, source.config.get("auto_map") if model.remote_code else None)
     return tuple(dict.fromkeys(files))
 
 
-def _remote_code_files(source: ModelSource) -> list[Path]:
-    """Return the Python files that the `auto_map` entries name, and the files that they import.
+def _remote_code_files(source: ModelSource, auto_map: object) -> list[Path]:
+    """Return the Python files that `auto_map` and that of the tokenizer name, and the files that they import.
 
     The files are searched as text, and are never run.
     """
     tokenizer = source.file("tokenizer_config.json")
-    pending = list(_modules([source.config.get("auto_map"), tokenizer and read_json_object(tokenizer).get("auto_map")]))
+    pending = list(_modules([auto_map, tokenizer and read_json_object(tokenizer).get("auto_map")]))
     found: dict[str, Path | None] = {}
     while pending:
         if (module := pending.pop()) not in found:

@@ -13,10 +13,11 @@ from xsp.errors import InputError
 from xsp.hub.modelscope import open_snapshot
 from xsp.hub.peft.keys import AdapterKeys, FactorLocation, assign_keys
 from xsp.hub.peft.naming import CONFIG_FILE, PREFIX, WEIGHTS_FILE
-from xsp.hub.peft.options import AdapterOptions, read_options
+from xsp.hub.peft.options import MERGE_ADVICE, AdapterOptions, read_options
 from xsp.hub.remote import Repository
 from xsp.hub.weights.reader import WeightReader
 from xsp.io.json import read_json_object
+from xsp.nn.experts import DOWN, GATE_UP
 from xsp.nn.lora.whole_modules import is_inside, modules_named, whole_modules
 from xsp.nn.model import Model
 
@@ -36,7 +37,7 @@ class PeftAdapter:
     @cached_property
     def modules(self) -> set[str]:
         """The names of the modules that have LoRA factors."""
-        return {name.rsplit(".", 2)[0] for name in self.keys.factors}
+        return set(self.keys.modules)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -46,8 +47,34 @@ class PeftAdapter:
     def read(self, name: str, index: tuple[slice, ...] = ()) -> NDArray[Any]:
         if name in self.keys.whole:
             return self.weights.read(self.keys.whole[name], index)
-        key, _, part = self.keys.factors[name]
+        key, part, _ = self.keys.factors[name]
         return self.weights.read(key, part)[index].copy() if part else self.weights.read(key, index)
+
+    def update_of(self, module: str) -> tuple[str, str, float] | None:
+        """Return the names of the factors A and B that change a module's weight, and their scale."""
+        if f"{module}.lora_B.weight" not in self.keys.factors:
+            return None
+        owner = module if module in self.modules else f"{module.rpartition('.')[0]}.{GATE_UP}"
+        rank, alpha = self.options.rank_and_alpha(self.keys.modules[owner])
+        return f"{owner}.lora_A.weight", f"{module}.lora_B.weight", alpha / rank
+
+    def patterns(self, model: Model) -> tuple[dict[str, int], dict[str, float]]:
+        """Return the `lora.rank_pattern` and `lora.alpha_pattern` that give each module its rank and its scale."""
+        usual, stacks = (self.options.rank, self.options.alpha), {}
+        for target in dict.fromkeys(self.keys.modules.values()):
+            sizes = self.options.rank_and_alpha(target)
+            if target.endswith((f".experts.{GATE_UP}", f".experts.{DOWN}")):
+                stacks[model.text_only_name(target).removeprefix("model.")] = sizes
+            elif sizes != usual:
+                raise InputError(
+                    f"{self.name} has a rank_pattern or an alpha_pattern for {target}, and xsp supports them only for "
+                    f"stacked experts. {MERGE_ADVICE}."
+                )
+        by_kind = {(f"experts.{name.rpartition('.')[2]}", sizes) for name, sizes in stacks.items()}
+        if len(dict(by_kind)) == len(by_kind):  # All layers agree, so short patterns are enough.
+            stacks = dict(sorted(by_kind))
+        ranks = {name: rank for name, (rank, _) in stacks.items() if rank != usual[0]}
+        return ranks, {name: alpha for name, (_, alpha) in stacks.items() if alpha != usual[1]}
 
     def check(self, adapted: Model) -> None:
         """Reject the adapter if a tensor is missing, or if its shape does not match the rank and the model."""
@@ -90,7 +117,7 @@ def open_adapter(path: str, model: Model, *, resized: bool = False) -> PeftAdapt
     options, weights = read_options(read_json_object(config), str(config)), WeightReader([file], name)
     # PEFT ignores a name that matches nothing, such as the `score` that some trainers always add.
     saved = tuple(wanted for wanted, modules in modules_named(options.modules_to_save, model).items() if modules)
-    keys = assign_keys(weights, model, options.rank, whole_modules(saved, model), name, resized=resized)
+    keys = assign_keys(weights, model, whole_modules(saved, model), name, resized=resized)
     if not keys.factors:
         raise InputError(f"{name} holds no LoRA factor for this model.")
     for own, key in (*keys.whole.items(), *keys.copies.items()):

@@ -1,8 +1,7 @@
-"""PEFT's names for an adapter's files and modules, including stacked MoE experts, and its `target_modules`."""
+"""PEFT's names for an adapter's files and modules, and its `target_modules`."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import count, takewhile
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from xsp.nn.model import Model, replace_prefix
@@ -12,7 +11,6 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 _NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-_KINDS = ("gate_proj", "up_proj", "down_proj")
 
 
 def with_expert_wildcard(name: str) -> str:
@@ -23,17 +21,6 @@ def with_expert_wildcard(name: str) -> str:
 def peft_target(target: str) -> str:
     """Remove the expert wildcard. PEFT addresses stacked experts by the module name without the expert's number."""
     return target.replace(f".{EXPERT_WILDCARD}.", ".")
-
-
-def zero_factors(adapted: Iterable[str]) -> list[str]:
-    """Return the expert modules that need all-zero factors in an export so that PEFT can load it.
-
-    PEFT fails on an expert's gate_proj without its up_proj. It also loads those two only if down_proj is present:
-    otherwise it looks for them under another name, and silently skips them.
-    """
-    modules = dict.fromkeys(module for module in adapted if _NUMBER.search(module))
-    experts = dict.fromkeys(module.rpartition(".")[0] for module in modules if not module.endswith(".down_proj"))
-    return [module for expert in experts for kind in _KINDS if (module := f"{expert}.{kind}") not in modules]
 
 
 def factor_shapes(modules: Iterable[str], model: Model, rank: int) -> dict[str, tuple[int, ...]]:
@@ -52,35 +39,17 @@ def by_layer_and_kind(factors: Iterable[str]) -> Iterable[list[str]]:
     return groups.values()
 
 
-def down_projections(experts: str, modules: Mapping[str, str]) -> list[str]:
-    """Return the modules in the stacked tensor `{experts}.down_proj`, or an empty list if there are none."""
-    names = (f"{experts}.{number}.down_proj" for number in count())
-    return [modules[name] for name in takewhile(modules.__contains__, names)]
-
-
-def expert_slices(part: str, experts: int, rank: int) -> Iterator[tuple[slice, ...]]:
-    """Yield each expert's slice of a stacked factor. lora_A concatenates the experts, and lora_B interleaves them."""
-    for expert in range(experts):
-        if part == "lora_A":
-            yield (slice(expert * rank, (expert + 1) * rank),)
-        else:
-            yield slice(None), slice(expert, None, experts)
-
-
-def text_only(name: str, model: Model) -> str:
-    """Return a module's name in transformers' text-only class, given its name there or in the multimodal class."""
-    return replace_prefix(name, model.text_only_prefixes)
-
-
-def multimodal(name: str, model: Model) -> str:
-    """Return a module's name in transformers' multimodal class, given its name in the text-only class."""
-    return replace_prefix(name, {text: nested for nested, text in model.text_only_prefixes.items()})
+def checkpoint_names(name: str, model: Model) -> set[str]:
+    """Return the names that the checkpoint may have for a tensor of one of transformers' classes."""
+    multimodal = replace_prefix(name, {text: nested for nested, text in model.text_only_prefixes.items()})
+    return {name, multimodal, model.own_name(name), model.own_name(multimodal)}
 
 
 def peft_name(name: str, model: Model, config: Mapping[str, Any]) -> str:
     """Return a module's name in the transformers class that `config` selects."""
     causal = any(str(kind).endswith("ForCausalLM") for kind in config.get("architectures") or ())
-    return name if "text_config" in config and not causal else text_only(name, model)
+    multimodal = "text_config" in config or "vision_config" in config
+    return model.module_name(name) if multimodal and not causal else model.text_only_name(name)
 
 
 def modules_of(model: Model) -> set[str]:
@@ -94,9 +63,9 @@ def targets_for(adapted: Collection[str], model: Model, *, complete: bool = True
     nothing in a vision tower. They also make PEFT fail on the wrong model class, where short names would silently give
     an adapter of zeros. The experts of a layer share one full name, as in `lora.targets`.
     """
-    leaves = {_leaf(name) for name in adapted}
+    leaves, nested = {_leaf(name) for name in adapted}, tuple(model.text_only_prefixes)
     exact = {name for name in modules_of(model) if _leaf(name) in leaves} == set(adapted)
-    if exact and complete and not any(name.startswith(tuple(model.text_only_prefixes)) for name in adapted):
+    if exact and complete and not any(model.module_name(name).startswith(nested) for name in adapted):
         return tuple(sorted(leaves))
     return tuple(sorted(set(map(with_expert_wildcard, adapted))))
 

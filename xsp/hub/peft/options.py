@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 from xsp.errors import InputError
 from xsp.hub.config.hf_config import HFConfig
-from xsp.hub.peft.naming import peft_name, peft_target, targets_for, with_expert_wildcard, zero_factors
+from xsp.hub.peft.experts import adapted_stacks, zero_factors
+from xsp.hub.peft.naming import peft_name, peft_target, targets_for, with_expert_wildcard
 from xsp.hub.source import ModelSource
 from xsp.nn.lora.injection import LoraSpec
 from xsp.nn.model import Model
+from xsp.nn.router import Router
 
 MERGE_ADVICE = "Merge the adapter with PEFT, and set model.path to the result"
 
 # Any other option is rejected if it is enabled, so that options from future PEFT versions are not silently ignored.
 _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "lora_dropout", "modules_to_save", "ensure_weight_tying"),
+    *("rank_pattern", "alpha_pattern"),
     # The stored factors already show which modules these options selected.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config"),
@@ -36,13 +39,29 @@ _HARMLESS: Mapping[str, tuple[object, ...]] = {
 class AdapterOptions(NamedTuple):
     """The settings that xsp takes from an adapter_config.json."""
 
-    rank: int
-    alpha: float
-    """The alpha for which the scale is `alpha / rank`. Under rsLoRA it differs from `written_alpha`."""
-    written_alpha: float
+    written: LoraSpec
+    """The rank, the alpha and their patterns, as the file has them."""
+    rslora: bool
     modules_to_save: tuple[str, ...]
     keeps_ties: bool
     """PEFT's `ensure_weight_tying`. Without it, each saved module has its own copy of a tied weight."""
+
+    @property
+    def rank(self) -> int:
+        return self.written.rank
+
+    @property
+    def alpha(self) -> float:
+        """The alpha for which the scale is `alpha / rank`. Under rsLoRA it differs from the written one."""
+        return self._effective(self.rank, self.written.alpha)
+
+    def rank_and_alpha(self, target: str) -> tuple[int, float]:
+        """Return `rank` and `alpha` for one module or stacked weight."""
+        rank, alpha = self.written.rank_and_alpha(target)
+        return rank, self._effective(rank, alpha)
+
+    def _effective(self, rank: int, alpha: float) -> float:
+        return alpha * math.sqrt(rank) if self.rslora else alpha
 
 
 def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
@@ -50,7 +69,6 @@ def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
     options = HFConfig(values, origin)
     if options.get("peft_type") != "LORA":
         raise options.refuse("peft_type", 'xsp reads only "LORA"')
-    _check_target_parameters(options)
     unsupported = [
         f"{name} is {json.dumps(value, ensure_ascii=False)[:100]}"
         for name, value in values.items()
@@ -62,24 +80,23 @@ def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
         )
     # The defaults are PEFT's.
     rank, alpha = options.size("r", 8), options.above("lora_alpha", 0, 8)
-    scaled, saved = (
-        alpha * math.sqrt(rank) if options.flag("use_rslora", False) else alpha,
-        options.get("modules_to_save", []),
+    ranks, alphas = (_patterns(options, name) for name in ("rank_pattern", "alpha_pattern"))
+    written = LoraSpec(
+        rank,
+        alpha,
+        rank_pattern={key: ranks.size(key) for key in ranks.values},
+        alpha_pattern={key: alphas.above(key, 0) for key in alphas.values},
     )
+    rslora, saved = options.flag("use_rslora", False), options.get("modules_to_save", [])
     if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
         raise options.refuse("modules_to_save", "it must be a list of module names")
-    return AdapterOptions(rank, scaled, alpha, tuple(saved), options.flag("ensure_weight_tying", False))
+    return AdapterOptions(written, rslora, tuple(saved), options.flag("ensure_weight_tying", False))
 
 
-def _check_target_parameters(options: HFConfig) -> None:
-    """Reject `target_parameters` other than the experts' down_proj, the only one that PEFT adapts as xsp does."""
-    targets = options.get("target_parameters") or []
-    if not isinstance(targets, list) or any(str(name).rpartition(".")[2] != "down_proj" for name in targets):
-        raise options.refuse(
-            "target_parameters",
-            "xsp supports only the experts' down_proj here. It adapts no router, and it has separate factors for "
-            f"gate_proj and up_proj, whereas PEFT's gate_up_proj has one pair for both. {MERGE_ADVICE}",
-        )
+def _patterns(options: HFConfig, name: str) -> HFConfig:
+    if not isinstance(options.get(name, {}), dict):
+        raise options.refuse(name, "it must be a mapping")
+    return HFConfig(options.get(name, {}), f"{options.origin}: {name}")
 
 
 def options_of(
@@ -90,8 +107,21 @@ def options_of(
     `base` is None if the run started from random weights.
     """
     repository = base and base.repository
-    targets = targets_for([*model.adapted, *zero_factors(model.adapted)], model, complete=not overridden)
-    whole: dict[str, Any] = {}
+    stacks, adapted = adapted_stacks(model, lora.has_patterns), set(model.adapted)
+    layers = (layer for block in model.layers for layer in block.layers())
+    routers = [layer for layer in layers if isinstance(layer, Router) and layer.adapter]
+    adapted -= {*(router.name for router in routers), *(module for *_, each in stacks for module in each.modules)}
+    # With stacks, PEFT would apply short names to the experts too, and change their rank.
+    targets = targets_for([*adapted, *zero_factors(model)], model, complete=not (overridden or stacks))
+    parameters = [*(name for _, name, _ in stacks), *(router.weight.name for router in routers)]
+    optional = {
+        "target_parameters": [peft_name(name, model, config) for name in parameters],
+        "rank_pattern": dict(lora.rank_pattern),
+        "alpha_pattern": dict(lora.alpha_pattern),
+    }
+    whole: dict[str, Any] = {key: value for key, value in optional.items() if value}
+    # PEFT cannot load the factors of experts or routers if dropout is set.
+    no_dropout = parameters or any(with_expert_wildcard(name) != name for name in adapted)
     if model.also_trained:
         # Short names such as `norm` could also match in a vision tower, and PEFT fails on a module that is not stored.
         whole["modules_to_save"] = [peft_name(f"{name}.", model, config)[:-1] for name in model.also_trained]
@@ -104,8 +134,7 @@ def options_of(
         "revision": repository.revision if repository else None,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
-        # PEFT cannot load experts' factors if dropout is set.
-        "lora_dropout": lora.dropout if all(with_expert_wildcard(name) == name for name in model.adapted) else 0.0,
+        "lora_dropout": 0.0 if no_dropout else lora.dropout,
         "target_modules": [peft_target(peft_name(name, model, config)) for name in targets],
         "bias": "none",
         "fan_in_fan_out": False,

@@ -19,7 +19,10 @@ def block_of(quantization: Any) -> BlockShape | None:
     """Return the block shape if a `quantization_config` describes supported FP8 weights, otherwise None."""
     if not isinstance(quantization, dict) or str(quantization.get("quant_method")).lower() != "fp8":
         return None
-    if quantization.get("fmt") not in (None, "e4m3") or quantization.get("expert_dtype") not in (None, "fp8"):
+    if quantization.get("fmt") not in (None, "e4m3", "float8_e4m3fn") or quantization.get("expert_dtype") not in (
+        None,
+        "fp8",
+    ):
         return None
     sizes = quantization.get("weight_block_size")
     if not isinstance(sizes, list) or len(sizes) != 2 or any(type(size) is not int or size < 1 for size in sizes):
@@ -31,16 +34,18 @@ def scale_name(weight: str) -> str:
     return f"{weight}_scale_inv"
 
 
-def scale_problem(name: str, tensors: Mapping[str, TensorInfo], block: BlockShape | None) -> str | None:
-    """Return the reason why the FP8 tensor `name` cannot be dequantized, or None if it can."""
+def scale_problem(
+    name: str, tensors: Mapping[str, TensorInfo], block: BlockShape | None, *, stacked: bool = False
+) -> str | None:
+    """Return why the FP8 tensor `name` cannot be dequantized, or None. A `stacked` one has a first axis of experts."""
     shape, scale = tensors[name].shape, tensors.get(scale_name(name))
     if block is None:
         return f"{name} is FP8, but config.json has no quantization_config with a weight_block_size"
-    if len(shape) != 2:
+    if len(shape) != 2 + stacked:
         return f"{name} is FP8 of shape {list(shape)}, and only matrices have blocks"
     if scale is None:
         return f"{scale_name(name)} is missing"
-    expected = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+    expected = [-(-size // step) for size, step in zip(shape, (1,) * stacked + block, strict=True)]
     if list(scale.shape) != expected:
         return f"{scale_name(name)} is {list(scale.shape)}, expected {expected} for blocks of {block[0]} x {block[1]}"
     if scale.dtype not in DTYPES:

@@ -1,41 +1,17 @@
 """Pretrained weights under the model's own tensor names, with stacked MoE experts split into single matrices."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
 
 from xsp.errors import InputError
 from xsp.hub.source import ModelSource
 from xsp.hub.weights.fp8 import scale_name
 from xsp.hub.weights.reader import WeightReader
-from xsp.io.safetensors import DTYPES, FP8, TensorInfo
-from xsp.nn.model import Model, replace_prefix
-
-_KINDS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_ADVICE = "Load the model with transformers, unquantized, and save it with save_original_format=True."
-
-
-def unstacked(
-    tensors: Mapping[str, TensorInfo], wanted: Collection[str], origin: str
-) -> Iterator[tuple[str, TensorInfo]]:
-    """Yield `tensors`, with each stack of `wanted` experts replaced by its matrices, which are byte ranges of it."""
-    for name, tensor in tensors.items():
-        experts, _, stack = name.rpartition(".")
-        if stack not in _KINDS or f"{experts}.0.{_KINDS[stack][0]}.weight" not in wanted:
-            yield name, tensor
-            continue
-        kinds = _KINDS[stack]
-        if tensor.dtype not in DTYPES or len(tensor.shape) != 3 or tensor.shape[1] % len(kinds):
-            raise InputError(
-                f"{origin} stacks its experts in {name}, which is {tensor.dtype} {list(tensor.shape)}. xsp reads "
-                f"stacks of [experts, outputs, inputs] in {', '.join(DTYPES)}. {_ADVICE}"
-            )
-        shape = tensor.shape[1] // len(kinds), tensor.shape[2]
-        size = math.prod(shape) * DTYPES[tensor.dtype].itemsize
-        for position in range(tensor.shape[0] * len(kinds) if size else 0):
-            (expert, kind), start = divmod(position, len(kinds)), tensor.start + position * size
-            matrix = replace(tensor, shape=shape, start=start, end=start + size)
-            yield f"{experts}.{expert}.{kinds[kind]}.weight", matrix
+from xsp.hub.weights.stacks import byte_range, export_places, take_views
+from xsp.io.safetensors import FP8, TensorInfo
+from xsp.nn.model import Model
 
 
 class PretrainedWeights(WeightReader):
@@ -44,11 +20,17 @@ class PretrainedWeights(WeightReader):
     def __init__(self, source: ModelSource, model: Model) -> None:
         super().__init__(source.fetch_weights().weight_files, source.name, source.fp8_block)
         self.tensors: dict[str, TensorInfo] = {}
-        for name, tensor in unstacked(self._stored, model.shapes, source.name):
-            if self.tensors.setdefault(own := replace_prefix(name, model.aliases), tensor) is not tensor:
-                raise InputError(f"{source.name} holds {own} twice, under two names.")
+        for name, tensor in self._stored.items():
+            self._add(model.own_name(name), tensor)
+        self._model, self._views = model, {}
+        for name, view in take_views(self.tensors, model, self._block, source.name).items():
+            self._add(name, (plain := byte_range(view)) or view.info)
+            if not plain:
+                self._views[name] = view
         embedding, head = model.tables
-        if head in model.shapes and source.ties_embeddings and embedding in self.tensors:  # An override unties them.
+        if (
+            head in model.shapes and source.ties_embeddings(model) and embedding in self.tensors
+        ):  # An override unties them.
             self.tensors.setdefault(head, self.tensors[embedding])
         self._stored, self.shapes = self.tensors, {name: tensor.shape for name, tensor in self.tensors.items()}
         for name in model.tables if source.is_resized_for(model) else ():
@@ -66,6 +48,14 @@ class PretrainedWeights(WeightReader):
         )
 
     def copyable(self, names: Iterable[str]) -> dict[str, TensorInfo]:
-        """Return those of the named tensors whose stored bytes an export can copy: all but FP8 and resized ones."""
-        plain = (name for name in names if name in self.tensors and name not in self.quantized)
+        """Return the named tensors whose bytes an export can copy: all but quantized, resized and stacked ones."""
+        rewritten = {*self.quantized, *self._views, *export_places(self._model)}
+        plain = (name for name in names if name in self.tensors and name not in rewritten)
         return {name: self.tensors[name] for name in plain if self.tensors[name].shape == self.shapes[name]}
+
+    def _add(self, name: str, tensor: TensorInfo) -> None:
+        if self.tensors.setdefault(name, tensor) is not tensor:
+            raise InputError(f"{self._origin} holds {name} twice, under two names.")
+
+    def _decode(self, name: str, index: tuple[slice, ...]) -> NDArray[Any]:
+        return self._views[name].read(index) if name in self._views else super()._decode(name, index)

@@ -14,7 +14,7 @@ from xsp.formatting import abridged
 from xsp.hub.weights.fp8 import BlockShape, dequantize, scale_name, scale_problem
 from xsp.io import progress
 from xsp.io.json import read_json_object
-from xsp.io.safetensors import DTYPES, FP8, READ_DTYPES, TensorInfo, read_header
+from xsp.io.safetensors import DTYPES, FP8, READ_DTYPES, STORED_DTYPES, TensorInfo, read_header
 
 _WINDOW_BYTES = 16 << 20
 _MAX_LISTED = 5
@@ -91,12 +91,16 @@ class WeightReader:
         if tensor.dtype == FP8 and (problem := scale_problem(name, self._stored, self._block)):
             raise InputError(f"{self._origin}: {problem}.")
         try:
-            if tensor.dtype == FP8 and self._block:
-                codes, scales = partial(_read_part, tensor), partial(_read_part, self._stored[scale_name(name)])
-                return dequantize(codes, scales, tensor.shape, self._block, index)
-            return _read_part(tensor, index)
+            return self._decode(name, index)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {name} from {tensor.path}, which may have changed: {error}.") from None
+
+    def _decode(self, name: str, index: tuple[slice, ...]) -> NDArray[Any]:
+        tensor = self._stored[name]
+        if tensor.dtype == FP8 and self._block:
+            codes, scales = partial(read_part, tensor), partial(read_part, self._stored[scale_name(name)])
+            return dequantize(codes, scales, tensor.shape, self._block, index)
+        return read_part(tensor, index)
 
     def check(self, wanted: Mapping[str, tuple[int, ...]], is_ignored: Callable[[str], bool]) -> None:
         """Reject the checkpoint unless it has all `wanted` tensors, and no others except those that `is_ignored`."""
@@ -127,8 +131,9 @@ class WeightReader:
             raise InputError("\n".join([f"The weights of {self._origin} do not fit its settings.", *lines]))
 
 
-def _read_part(tensor: TensorInfo, index: tuple[slice, ...]) -> NDArray[Any]:
-    dtype = READ_DTYPES[tensor.dtype]
+def read_part(tensor: TensorInfo, index: tuple[slice, ...]) -> NDArray[Any]:
+    """Return `tensor[index]` in its stored dtype."""
+    dtype = STORED_DTYPES[tensor.dtype]
     bits = np.dtype(f"u{dtype.itemsize}")  # NumPy copies its built-in types faster than bfloat16.
     part = np.empty(np.broadcast_to(False, tensor.shape)[index].shape, bits)
     if not part.size:

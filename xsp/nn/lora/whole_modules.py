@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from xsp.errors import InputError
-from xsp.nn.model import Model, replace_prefix
+from xsp.nn.model import Model
 
 
 def parents(name: str) -> list[str]:
@@ -27,7 +27,7 @@ def modules_named(names: Iterable[str], model: Model) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {name: [] for name in names}
     tensors = (*model.shapes, *model.tied) if found else ()
     for module in dict.fromkeys(parent for tensor in tensors for parent in parents(tensor)):
-        for name in found.keys() & {*suffixes(module), *suffixes(replace_prefix(module, model.text_only_prefixes))}:
+        for name in found.keys() & {suffix for each in model.spellings(module) for suffix in suffixes(each)}:
             found[name].append(module)
     return found
 

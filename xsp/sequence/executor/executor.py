@@ -13,6 +13,7 @@ from xsp.comm.mesh import Mesh
 from xsp.layout.shard import TokenRanges
 from xsp.sequence.executor.exchange import Exchange, FieldShape, Parts, Routes, float32_copy
 from xsp.sequence.executor.local import LocalExchange
+from xsp.sequence.executor.sinks import sinks_gradient, with_sinks
 from xsp.sequence.planner.copies import subview
 from xsp.sequence.planner.cost import HeadShape
 from xsp.sequence.planner.mask import Mask
@@ -65,7 +66,7 @@ class PlanExecutor:
                 _ = exchange.accumulations
 
     def forward(self, local: Mapping[str, Tensor], scale: float) -> tuple[Tensor, Parts]:
-        """Return this rank's output, and the parts to save for `backward`."""
+        """Return this rank's output, and the parts to save for `backward`. `local` may also have float32 sinks."""
         ops, kernels, dtype = self._ops, self._kernels, self._ops.dtype(local["q"])
         (outputs,) = (exchange.collector(dtype) for exchange in self._outputs)
         live: Parts = {}
@@ -73,6 +74,9 @@ class PlanExecutor:
             for call in self._steps[number].calls:
                 q, k, v = (_rows(ops, live, name, call) for name in ("q", "k", "v"))
                 _merge(kernels, live, call, *kernels.attention_forward(q, k, v, self._segments[call], scale))
+            for region in closed.queries if "sinks" in local else ():
+                keys, sinks_H = (("out", region), ("lse", region)), ops.narrow(local["sinks"], 0, region.columns)
+                live |= zip(keys, with_sinks(ops, live[keys[0]], live[keys[1]], sinks_H), strict=True)
             if "out" in self._kept:
                 live |= {part: ops.cast(live[part], dtype) for part in _parts(("out",), closed)}
             outputs.send(number, live)
@@ -81,10 +85,11 @@ class PlanExecutor:
         return outputs.finish()["out"], live
 
     def backward(self, local: Mapping[str, Tensor], kept: Parts, scale: float) -> list[Tensor]:
-        """Return the gradients of this rank's q, k and v. `local` has dout and the fields in `local_names`."""
+        """Return the gradients of q, k, v and any sinks. `local` has dout and the fields in `local_names`."""
         ops, live, (inputs, outputs) = self._ops, dict(kept), self.backward_exchanges
         collectors = [exchange.collector(ops.dtype(local["dout"])) for exchange in outputs]
         grads: Parts = {}
+        dsinks = [ops.zeros(local["sinks"].shape, "float32")] if "sinks" in local else []
         for number, closed in enumerate(self._fetching(inputs, local, live)):
             for call in self._steps[number].calls:
                 dout, q, k, v, out, lse = (
@@ -93,13 +98,17 @@ class PlanExecutor:
                 call_grads = self._kernels.attention_backward(dout, q, k, v, out, lse, self._segments[call], scale)
                 for name, grad in zip(("q", "k", "v"), call_grads, strict=True):
                     _add(ops, grads, name, call, grad)
+            for region in closed.queries if dsinks else ():
+                dout, out, lse = (live[name, region] for name in ("dout", "out", "lse"))
+                sinks_H, dsinks_H = (ops.narrow(x, 0, region.columns) for x in (local["sinks"], *dsinks))
+                ops.add_into(dsinks_H, sinks_gradient(ops, dout, out, lse, sinks_H))
             for collector in collectors:
                 collector.send(number, grads)
             for part in _parts(tuple(self._fields), closed):
                 del live[part]
                 grads.pop(part, None)
         totals = {name: total for collector in collectors for name, total in collector.finish().items()}
-        return [totals[name] for name in ("q", "k", "v")]
+        return [*(totals[name] for name in ("q", "k", "v")), *dsinks]
 
     def _fetching(
         self, exchanges: Sequence[AnyExchange], local: Mapping[str, Tensor], live: Parts
