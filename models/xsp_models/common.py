@@ -112,6 +112,7 @@ def build_decoder(
     tied: bool | None = None,
     norms: NormPlaces = PRE_NORM,
     embedding_scale: float = 1.0,
+    logit_scale: float = 1.0,
     head_name: str = "lm_head",
 ) -> Model:
     """Build the embedding, the decoder layers and the LM head, with Llama's tensor names.
@@ -133,7 +134,7 @@ def build_decoder(
         return is_dropped_layer(name, f"{root}.layers", count) or name in copies or name.endswith("rotary_emb.inv_freq")
 
     embedding = Embedding(table, _read_padding(settings, vocabulary), embedding_scale)
-    head = LMHead(RMSNorm(f"{root}.norm", width, eps, centred=centred), head_name, table, tied=tied)
+    head = LMHead(RMSNorm(f"{root}.norm", width, eps, centred=centred), head_name, table, tied=tied, scale=logit_scale)
     layers = [layer(number) for number in range(count)]
     return Model(
         embedding,

@@ -195,8 +195,6 @@ def start(job, tmp_path):
 def test_each_option_that_changes_the_maths_is_rejected_by_name(job, start):
     lacking = {
         "use_dora": True,
-        "rank_pattern": {"q_proj": 2},
-        "alpha_pattern": {"q_proj": 2},
         "bias": "all",
         "lora_bias": True,
         "init_lora_weights": "pissa",
@@ -215,6 +213,8 @@ def test_each_option_that_changes_the_maths_is_rejected_by_name(job, start):
     [
         ({"peft_type": "IA3"}, 'peft_type is "IA3"'),
         ({"r": 4}, "is [3, 24], expected [4, 24]"),
+        ({"rank_pattern": {"q_proj": 2}}, "has a rank_pattern or an alpha_pattern for model.layers.0.self_attn.q_proj"),
+        ({"alpha_pattern": {"q_proj": 2}}, "supports them only for stacked experts"),
         ({"r": "3"}, 'r is "3"'),
         ({"lora_alpha": 0}, "lora_alpha is 0"),
     ],

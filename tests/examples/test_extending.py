@@ -45,7 +45,9 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model():
-    return reference.checkpoint("glm4", pad_token_id=3, eos_token_id=4)
+    return reference.checkpoint(
+        "granite", attention_multiplier=0.2, residual_multiplier=0.6, embedding_multiplier=3.0, logits_scaling=2.0
+    )
 
 
 def train(site, model, folder, backend):
@@ -106,10 +108,18 @@ def test_the_backend_trains_as_torch_cpu_does(trained):
     assert_close(exported(trained["acme"]), exported(trained["torch-cpu"]))
 
 
-def test_the_released_model_and_backend_still_train_to_the_same_result(trained, model, tmp_path):
+def test_the_released_model_and_backend_still_train_as_transformers_does(tmp_path):
+    model = reference.checkpoint("glm4", pad_token_id=3, eos_token_id=4)
     run = train(installed(RELEASED, tmp_path), model, tmp_path, "acme")
-    assert losses(run) == pytest.approx(losses(trained["torch-cpu"]), rel=1e-5)
-    assert_close(exported(run), exported(trained["torch-cpu"]))
+    results, weights = reference.train(model, [[[DOCUMENTS]]] * STEPS, RATE, eps=EPS)
+    assert losses(run) == pytest.approx([loss for loss, _ in results], rel=1e-5)
+    assert_close(exported(run), weights)
+
+
+def test_a_plugin_keeps_priority_over_a_family_that_was_built_in_later(tmp_path):
+    code = "from xsp.families import FAMILIES; print(FAMILIES.load('glm4').__module__)"
+    done = succeed([sys.executable, "-c", code], PYTHONPATH=os.pathsep.join(installed(RELEASED, tmp_path)))
+    assert done.stdout.split() == ["new_model"]
 
 
 def test_the_manuals_names_exist_and_the_examples_use_no_others():

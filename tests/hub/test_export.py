@@ -169,7 +169,7 @@ def test_copied_tensors_keep_their_bits_and_dtypes_and_are_aligned(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["chatglm", "llama"])
-def test_code_is_copied_unrun_only_for_a_family_that_transformers_lacks(tmp_path, family):
+def test_code_is_copied_unrun_only_for_a_model_or_a_tokenizer_that_needs_it(tmp_path, family):
     auto_map = {"AutoModel": "modeling.Model", "AutoConfig": "owner/name--other.Config", "Odd": "../outside.Model"}
     code = {
         "modeling.py": "raise SystemExit\nfrom .configuration import Config\ndef f():\n    from .quantization import q",
@@ -187,7 +187,7 @@ def test_code_is_copied_unrun_only_for_a_family_that_transformers_lacks(tmp_path
 
     copies = {file.name: file.read_text() for file in (tmp_path / "final").glob("*.py")}
     kept = locate(str(tmp_path / "final")).config.get("auto_map")
-    assert (copies, kept) == ((code, auto_map) if family == "chatglm" else ({}, None))
+    assert (copies, kept) == ((code, auto_map) if family == "chatglm" else ({"tokenization.py": ""}, None))
 
 
 def test_deepseeks_export_declares_no_mtp_layer():

@@ -30,8 +30,8 @@ def test_any_slice_equals_that_slice_of_the_full_dequantized_matrix(llama):
 
 
 def test_a_slice_reads_only_its_own_bytes_and_scales(llama, monkeypatch):
-    stored, read, asked = opened(llama[0]), reader._read_part, {}
-    monkeypatch.setattr(reader, "_read_part", lambda tensor, at: read(tensor, asked.setdefault(tensor.dtype, at)))
+    stored, read, asked = opened(llama[0]), reader.read_part, {}
+    monkeypatch.setattr(reader, "read_part", lambda tensor, at: read(tensor, asked.setdefault(tensor.dtype, at)))
     stored.read(UP, (slice(9, 15), slice(14, 22)))
     assert asked == {"F8_E4M3": (slice(9, 15), slice(14, 22)), "F32": (slice(1, 3), slice(2, 4))}
 
@@ -69,7 +69,7 @@ def test_what_cannot_be_dequantized_is_rejected_from_the_headers(llama, tmp_path
     tensors = {
         name: new for name, new in (load_file(llama[0] / "model.safetensors") | change).items() if new is not None
     }
-    monkeypatch.delattr(reader, "_read_part")
+    monkeypatch.delattr(reader, "read_part")
     with pytest.raises(InputError, match=re.escape(words)):
         opened(fp8.rewritten(llama[0], tmp_path / "model", tensors, quantization_config=config))
 

@@ -95,8 +95,8 @@ def test_an_override_of_the_old_or_the_new_rope_keys_takes_effect_here_and_in_th
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (old({"type": "dynamic", "factor": 2.0}), 'type is "dynamic"'),
-        (new({"rope_type": "longrope"}), 'rope_type is "longrope"'),
+        (old({"type": "su", "factor": 2.0}), 'type is "su"'),
+        (new({"rope_type": "longrope"}), "short_factor is missing"),
         (old(YARN | {"finetuned": True}), "finetuned is true"),
         (old({"factor": 2.0}), "factor is 2.0"),
         (old({"type": "linear"}), "factor is missing"),

@@ -55,9 +55,9 @@ def test_stacked_experts_are_read_as_separate_ones_are(family, tmp_path):
 def test_stacks_that_do_not_fit_are_rejected(tmp_path):
     tensors, name = reference.load(qwen3_moe()).state_dict(), "model.layers.1.mlp.experts.down_proj"
     cases = {
-        "save_original_format=True": tensors[name].to(torch.float8_e4m3fn),
-        r"experts.0.down_proj.weight is \[11, 32\], expected \[32, 11\]": tensors[name].mT.contiguous(),
-        "Missing: model.layers.1.mlp.experts.7": tensors[name][:7],
+        "is FP8, but config.json has no quantization_config": tensors[name].to(torch.float8_e4m3fn),
+        r"is F32 \[8, 11, 32\]. The config needs \[8, 32, 11\]": tensors[name].mT.contiguous(),
+        r"is F32 \[7, 32, 11\]": tensors[name][:7],
     }
     for number, (words, stack) in enumerate(cases.items()):
         with pytest.raises(InputError, match=words):

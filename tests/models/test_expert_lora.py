@@ -82,27 +82,31 @@ def test_all_linear_adapts_the_experts_and_leaves_the_router(job):
         prepared([*job, f"model.path={deepseek()}", one])
 
 
-@pytest.mark.parametrize(("family", "targets"), [(deepseek, ["down_proj", "kv_b_proj"]), (qwen3_moe, ["q_proj"])])
-def test_pefts_own_adapter_loads_if_it_computes_the_same_as_xsp(job, family, targets):
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        (deepseek, ["down_proj", "kv_b_proj"]),
+        (deepseek, "all-linear"),
+        (qwen3_moe, ["q_proj"]),
+        (qwen3_moe, ["gate_proj", "up_proj"]),
+        (qwen3_moe, "all-linear"),
+    ],
+)
+def test_pefts_own_adapter_loads(job, family, targets):
     wanted = logits(save_adapter(reference.load(family()), "start", target_modules=targets))
     finish([*job, f"model.path={family()}", "lora.path=start"])
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(reference.load(family()), "run/final")), wanted)
 
 
-def test_adapters_that_xsp_cannot_reproduce_are_rejected_by_name(job, tmp_path):
-    save_adapter(reference.load(qwen3_moe()), "fused", target_modules=["gate_proj", "up_proj"])
-    save_adapter(reference.load(qwen3_moe()), "all")
-    expert_adapters.save(qwen3_moe(), tmp_path / "router", ".*(_proj|gate)")
+def test_a_router_adapter_of_transformers_4_loads_and_one_for_only_some_experts_is_rejected(job, tmp_path):
+    start = expert_adapters.save(qwen3_moe(), tmp_path / "router", ".*(_proj|gate)")
+    finish([*job, f"model.path={qwen3_moe()}", "lora.path=router"])
+    wanted = logits(expert_adapters.merged(qwen3_moe(), expert_adapters.factors_of(start))[0])
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(reference.load(qwen3_moe()), "run/final")), wanted)
     expert_adapters.save(qwen3_moe(), tmp_path / "some", r".*experts\.[0-6]\..*")
-    cases = {
-        "fused": 'target_parameters is ["gate_up_proj"]',
-        "all": "It adapts no router",
-        "router": "does not adapt routers",
-        "some": "Missing: base_model.model.model.layers.0.mlp.experts.7.gate_proj.lora_A.weight",
-    }
-    for adapter, words in cases.items():
-        with pytest.raises(InputError, match=re.escape(words)):
-            prepared([*job, f"model.path={qwen3_moe()}", f"lora.path={adapter}"])
+    words = "Missing: base_model.model.model.layers.0.mlp.experts.7.gate_proj.lora_A.weight"
+    with pytest.raises(InputError, match=re.escape(words)):
+        prepared([*job, f"model.path={qwen3_moe()}", "lora.path=some"])
 
 
 def test_a_merge_dequantizes_all_of_an_fp8_base(job, tmp_path):

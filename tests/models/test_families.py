@@ -92,7 +92,7 @@ def test_a_backend_without_bfloat16_rejects_it(mesh):
         ({"head_dim": 7}, "head_dim"),
         ({"pad_token_id": 96}, "pad_token_id"),
         ({"rms_norm_eps": 0}, "rms_norm_eps"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"type": "proportional", "factor": 2}}, "proportional"),
         ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types .* num_hidden_layers is 2"),

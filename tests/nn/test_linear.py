@@ -28,7 +28,7 @@ SPEC = DeltaSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_
 def layer_with_lora(width=WIDTH, spec=SPEC):
     block = DecoderLayer("layers.3", width, 1e-6, GatedDeltaNet(NAME, width, spec, NormalInit(std=0.02)), None)
     model = replace(build_model(HFConfig(debug_hf_config("llama"), "config.json")), layers=[block])
-    return apply_lora(model, LoraSpec(8, 16)).layers[0].attention
+    return apply_lora(model, LoraSpec(8, 16)).layers[0].sublayers[0][1]
 
 
 def values(name, shape, slices=()):

@@ -1,8 +1,8 @@
 """A model's folder as xsp, transformers and safetensors read it."""
 
-import transformers
 from safetensors.torch import load_file
 
+from tests.support.reference import auto_class
 from xsp.families import build_model
 from xsp.hub.source import locate
 from xsp.hub.weights.pretrained import PretrainedWeights
@@ -14,7 +14,7 @@ def opened(folder, **overrides):
 
 
 def loaded(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    model, loading = auto_class(locate(str(folder)).config).from_pretrained(
         folder, output_loading_info=True, experts_implementation="eager"
     )
     assert not any(loading.values())

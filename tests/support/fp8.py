@@ -11,7 +11,7 @@ BLOCK = (5, 7)
 CONFIG = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": list(BLOCK)}
 
 
-def _quantise(weight):
+def quantize(weight):
     """The bytes, the scales, and the float32 matrix that those two mean."""
     (rows, columns), codes, meant = BLOCK, weight.to(torch.float8_e4m3fn), weight.float().clone()
     scales = torch.empty(-(-weight.shape[0] // rows), -(-weight.shape[1] // columns))
@@ -36,7 +36,7 @@ def copies(source, folder):
     """The folders of a checkpoint whose projections are in FP8, and of the same values in plain tensors."""
     stored, plain = load_file(source / "model.safetensors"), load_file(source / "model.safetensors")
     for name in [name for name in stored if "_proj" in name and stored[name].ndim == 2]:
-        stored[name], stored[f"{name}_scale_inv"], plain[name] = _quantise(stored[name])
+        stored[name], stored[f"{name}_scale_inv"], plain[name] = quantize(stored[name])
     return (
         rewritten(source, folder / "fp8", stored, quantization_config=CONFIG),
         rewritten(source, folder / "plain", plain),

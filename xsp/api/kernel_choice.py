@@ -18,6 +18,7 @@ COSTS = {
     "attention": "Attention then runs as a Python loop over chunks, which is many times slower on long sequences.",
     "delta_rule": "The gated delta rule then launches many small operators, so its layers are several times slower.",
     **dict.fromkeys(("merge_attention", "conv_silu", "rms_norm", "rotary", "swiglu", "adamw"), _PASSES),
+    "packed_glu": _PASSES,
     **dict.fromkeys(("permute_tokens", "combine_tokens"), _PASSES),
     **dict.fromkeys(("centred_rms_norm", "add_rms_norm", "gated_rms_norm", "qk_norm_rotary"), _SEPARATE),
     **dict.fromkeys(("packed_swiglu", "adamw_update"), _SEPARATE),

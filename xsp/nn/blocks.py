@@ -127,10 +127,13 @@ class DecoderLayer(Block):
 
 
 class LMHead(Block):
-    """The final norm, the output projection and the loss. The projection has the shape of the embedding `table`."""
+    """The final norm, the output projection and the loss.
 
-    def __init__(self, norm: RMSNorm, name: str, table: Parameter, *, tied: bool) -> None:
-        self.name, self.norm = name, norm
+    The projection has the shape of the embedding `table`, and its logits are multiplied by `scale`.
+    """
+
+    def __init__(self, norm: RMSNorm, name: str, table: Parameter, *, tied: bool, scale: float = 1.0) -> None:
+        self.name, self.norm, self.scale = name, norm, scale
         self.projection = ColumnParallelLinear(name, table.shape[1], [_vocabulary(table)], table.initial)
         if tied:
             self.projection.matrices = [replace(table, tp_dim=_vocabulary(table))]
@@ -139,6 +142,7 @@ class LMHead(Block):
         ops, (matrix,), adapter = shard.mesh.ops, self.projection.matrices, self.projection.adapter
         check_vocabulary(shard, "targets", matrix.shape[0], self.name)
         hidden_TC = self.norm(weights, x_TC, shard)
+        hidden_TC = hidden_TC if self.scale == 1 else hidden_TC * self.scale
         if adapter:
             low_TR = ops.linear(
                 adapter.apply_dropout(hidden_TC, shard), weights[adapter.lora_a.name]

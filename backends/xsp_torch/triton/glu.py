@@ -42,6 +42,7 @@ def _run(gate_up: Tensor, spec: GLUSpec, dy: Tensor | None, with_output: bool) -
     rows, width = len(x), x.shape[1] // 2
     y, dx = x.new_empty(rows, width) if with_output else None, None if dy is None else x.new_empty(x.shape)
     constants, formula = tile(width, _MAX_BLOCK), {name.upper(): value for name, value in spec._asdict().items()}
+    constants["ROWS"] //= 2  # With full tiles, the backward pass spills registers on an A100.
     strides = x.stride(0), 0 if dy is None else dy.stride(0)
     _glu(tile_grid(rows, constants), x, y, dy, dx, rows, *strides, **formula, **constants)
     return dx, y

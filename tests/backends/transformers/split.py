@@ -28,8 +28,8 @@ def shard(model, mesh, *, shape=None, head=None, recompute=False, **options):
 
 
 def result_of(model, loss):
-    grads = reference.unstacked({name: whole(weight.grad) for name, weight in reference.trained(model).items()})
-    return Result.of(loss, grads)
+    grads = {name: whole(weight.grad) for name, weight in reference.trained(model).items()}
+    return Result.of(loss, reference.unstacked(grads, model.config.model_type))
 
 
 def gradients(mesh, folder, step, prepare=None, *, dtype="float32", lora=None, autocast=False):

@@ -25,6 +25,7 @@ MODELS = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "experts": {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "attention sinks": {"family": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
     "scaled logits": {"family": "granite", "logits_scaling": 3.0, "attention_multiplier": 0.2},
     "capped logits": {"family": "gemma2", "attn_logit_softcapping": None, "final_logit_softcapping": 2.0},
     "a bias in the head": {"family": "phi", "qk_layernorm": True},
@@ -36,6 +37,32 @@ def test_the_loss_and_every_gradient_are_equal_on_every_rank(ranks, name):
     model = reference.checkpoint(**MODELS[name], **IDS)
     for found in ranks(split.gradients, model, [[DOCUMENTS]], sp=3):
         assert_equal(found, reference.gradients(model, [[DOCUMENTS]]))
+
+
+@pytest.mark.parametrize("prepare", [None, partial(split.shard, recompute=True)], ids=["plain", "FSDP2"])
+@pytest.mark.parametrize("name", ["experts", "attention sinks"])
+def test_the_routers_loss_is_that_of_all_ranks_tokens_in_one_batch(ranks, name, prepare):
+    folder = reference.checkpoint(**MODELS[name], output_router_logits=True, router_aux_loss_coef=0.5, **IDS)
+    step, model = [[documents(11, 11)], [documents(11, seed=1)]], reference.load(folder)
+    ids = torch.tensor([document["input_ids"] for document in reference.flat(step)])
+    (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).backward()
+    assert_equal(ranks(split.gradients, folder, step, prepare, dp=2, sp=2)[1], split.result_of(model, loss.item()))
+
+
+def test_a_model_with_sinks_still_generates_the_same(mesh):
+    model, options = (
+        reference.load(reference.checkpoint(**MODELS["attention sinks"], **IDS)).eval(),
+        {"do_sample": False},
+    )
+    ids, mask = torch.tensor([[3, 3, 9, 8, 7, 6, 5], [4, 5, 6, 7, 8, 9, 10]]), torch.ones(2, 7)
+    mask[0, :2], options = 0, options | {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+
+    def generated():
+        return [model.generate(ids[rows], attention_mask=mask[rows], **options).logits for rows in ([0, 1], [1])]
+
+    before = generated()
+    sequence_parallel(model, mesh)
+    torch.testing.assert_close(generated(), before)
 
 
 def test_dp_and_accumulation_give_one_mean_over_all_targets(ranks):

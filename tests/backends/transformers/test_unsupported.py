@@ -21,14 +21,12 @@ UNSUPPORTED = [
     ("mamba", {}, "backbone.layers.0.mixer (MambaMixer) mixes tokens"),
     ("bloom", {}, "transformer.h.0.self_attention (BloomAttention) mixes tokens"),
     ("gemma2", {}, "model.layers.0.self_attn (Gemma2Attention) changes attention's scores through 'softcap'"),
-    ("gpt_oss", EXPERTS, "(GptOssAttention) changes attention's scores through 's_aux'"),
     ("llama4_text", LLAMA4, "its config has attn_temperature_tuning=True"),
     ("llama4_text", LLAMA4 | {"attn_temperature_tuning": False}, "(Llama4TextAttention) has a mask other than"),
     ("doge", {}, "(DogeAttention) uses a [tokens, tokens] attention mask"),
     ("llama", {"is_causal": False}, "(LlamaAttention) has a mask other than the causal"),
     ("blenderbot-small", DECODER, "depends on a token's neighbours or its index in the row"),
     ("roberta", {"is_decoder": True}, "its forward does not count positions from 0"),
-    ("mixtral", EXPERTS | {"output_router_logits": True}, "its config has output_router_logits=True"),
 ]
 
 
