@@ -118,13 +118,15 @@ def _nearest_route(settings: HFConfig, known: Sequence[str]) -> str:
         return f"To train this one, {own}. xsp's transformers adapter cannot split a model with {obstacle}"
     return (
         "To train this one, try xsp's transformers adapter, which adds sequence parallelism to your own training loop "
-        f"(docs/transformers.md). For xsp train, {own}"
+        f"and checks whether the model allows it (docs/transformers.md). For xsp train, {own}"
     )
 
 
 def _adapter_obstacle(settings: HFConfig) -> str:
     """Return a feature in the config that the transformers adapter would reject, or an empty string."""
     values = settings.values | (settings.text.values if settings.text else {})
+    if str(values.get("architectures")).count("ForMaskedLM"):
+        return "bidirectional attention"
     kinds = values.get("layer_types") or values.get("layers_block_type")
     if other := [kind for kind in kinds if kind not in (FULL, SLIDING, "attention")] if isinstance(kinds, list) else []:
         return f"{other[0]} layers"

@@ -37,7 +37,8 @@ def glm4_moe_lite(settings: HFConfig) -> Model:
     settings.set_defaults(moe_intermediate_size=1536, n_routed_experts=64, num_experts_per_tok=4)
     settings.set_defaults(routed_scaling_factor=1.8, n_group=1, topk_group=1, rms_norm_eps=1e-5)
     settings.set_defaults(q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256)
-    if settings.get("mlp_layer_types") is None and settings.get("first_k_dense_replace", 1) != 1:
+    is_meant = settings.get("mlp_layer_types") is None or settings.is_overridden("first_k_dense_replace")
+    if is_meant and settings.get("first_k_dense_replace", 1) != 1:
         raise settings.refuse("first_k_dense_replace", "transformers ignores it in this family. Set mlp_layer_types")
     kinds = read_layer_types(settings, lambda number: number > 0, ("dense", "sparse"), "mlp_layer_types")
     mlp = deepseek_mlps(settings, sigmoid_routing(settings), lambda number: kinds[number] == "dense")

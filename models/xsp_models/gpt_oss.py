@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xsp.families import debug_config
-from xsp.hub.config.hf_config import HFConfig
+from xsp.hub.config.hf_config import ROPE_SECTIONS, HFConfig
 from xsp.nn.activation import clamped_swiglu
 from xsp.nn.blocks import Sublayer
 from xsp.nn.experts import DOWN, GATE_UP, Experts, Stacking
@@ -28,6 +28,10 @@ _STACKING = Stacking(transposed=(GATE_UP, DOWN), interleaved=True)
 )
 def gpt_oss(settings: HFConfig) -> Model:
     settings.set_defaults(rms_norm_eps=1e-5, sliding_window=128, rope_parameters=_YARN)
+    if any(map(settings.is_overridden, ROPE_SECTIONS)) and not settings.get("rope_scaling"):
+        raise settings.refuse("rope_scaling", "transformers would then use YaRN. Set it to {rope_type: default}")
+    if settings.is_overridden("experts_per_token"):
+        raise settings.refuse("experts_per_token", "transformers ignores it. Override num_experts_per_tok")
     quantization = settings.values.get("quantization_config")
     if isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
         settings.get("quantization_config")  # The experts are dequantized as they are read.
@@ -37,9 +41,8 @@ def gpt_oss(settings: HFConfig) -> Model:
         settings.flag("attention_bias", True),
     )
     layers = with_windows(settings, replace(spec, qkv_bias=bias, out_bias=bias), lambda number: number % 2 == 1)
-    routing = read_routing(
-        settings, 128, 4
-    )  # A softmax of the top-k logits equals the normalized top-k of the softmax.
+    # A softmax of the top-k logits equals the normalized top-k of the softmax.
+    routing = read_routing(settings, 128, 4)
     activation = clamped_swiglu(settings.above("swiglu_alpha", 0, 1.702), settings.above("swiglu_limit", 0, 7.0))
 
     def sublayers(name: str, number: int) -> tuple[Sublayer, Sublayer]:

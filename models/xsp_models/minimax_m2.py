@@ -18,6 +18,8 @@ _FIXED = {
     "use_qk_norm": True,
     "qk_norm_type": "per_layer",
     "shared_intermediate_size": 0,
+    "layernorm_full_attention_beta": 1,
+    "layernorm_mlp_beta": 1,
 }
 
 

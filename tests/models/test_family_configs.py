@@ -13,6 +13,7 @@ from tests.support.published import FULL_SIZE
 from xsp.errors import InputError
 from xsp.families import build_model, debug_hf_config
 from xsp.hub.config.hf_config import HFConfig
+from xsp.nn.freeze import freeze
 
 
 def transformers_count(config):
@@ -79,6 +80,32 @@ def test_a_full_size_config_passes_xsp_check(tmp_path, family, target):
 def test_a_setting_that_changes_the_maths_is_rejected_by_name(family, key, value):
     with pytest.raises(InputError, match=key):
         build_model(HFConfig(debug_hf_config(family) | {key: value}, "config.json"))
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "override"),
+    [
+        ("gpt_oss", {}, {"rope_scaling": None}),
+        ("gpt_oss", {"experts_per_token": 4}, {"experts_per_token": 1}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense", "sparse"]}, {"first_k_dense_replace": 2}),
+    ],
+)
+def test_an_override_that_would_have_no_effect_is_rejected(family, stored, override):
+    with pytest.raises(InputError, match=next(iter(override))):
+        build_model(HFConfig(debug_hf_config(family) | stored, "config.json", override))
+
+
+def test_an_override_reaches_the_stored_keys_that_have_priority_over_it():
+    original = "original_max_position_embeddings"
+    stored = {"layer_types": ["full_attention"], original: 12, "rope_scaling": {"type": "longrope"}}
+    values = HFConfig(stored, "config.json", {"full_attention_interval": 2, "rope_scaling": {original: 30}}).values
+    assert "layer_types" not in values and values[original] == 30
+
+
+def test_freezing_a_router_freezes_an_expert_bias_that_is_stored_beside_it():
+    model = build_model(HFConfig(debug_hf_config("minimax_m2"), "config.json"))
+    biases = {name for name in model.trained_shapes if name.endswith("e_score_correction_bias")}
+    assert biases and biases.isdisjoint(freeze(model, ["gate"]).trained_shapes)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from xsp.errors import InputError
 from xsp.nn.model import Model
 from xsp.nn.parameter import Parameter, Role
+from xsp.nn.router import Router
 
 
 def freeze(model: Model, patterns: Sequence[str]) -> Model:
@@ -55,3 +56,7 @@ def _spellings(model: Model) -> Iterator[tuple[str, str]]:
     for name in model.shapes:
         for spelling in model.spellings(name):
             yield spelling, name
+    # An expert bias belongs to its router, even if a checkpoint stores it elsewhere.
+    for router in (layer for block in model.layers for layer in block.layers() if isinstance(layer, Router)):
+        if bias := router.expert_bias:
+            yield from ((f"{name}.{bias.name.rpartition('.')[2]}", bias.name) for name in model.spellings(router.name))

@@ -18,6 +18,7 @@ ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
 # These keys may be inside a RoPE section or at the top level. The value inside the section has priority.
 _ROPE_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor")
 
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -25,7 +26,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _TEXT = "text_config"
 
 _OTHER_LAYER_LISTS = ("mlp_layer_types", "attn_type_list")
-_DERIVE_LAYER_TYPES = ("use_sliding_window", "max_window_layers", "sliding_window_pattern")
+_DERIVE_LAYER_TYPES = ("use_sliding_window", "max_window_layers", "sliding_window_pattern", "full_attention_interval")
 
 # No family reads these keys, but an export does, so they may be overridden even in a config that lacks them.
 _EXPORTED = {"bos_token_id", "eos_token_id", "max_position_embeddings"}
@@ -67,6 +68,9 @@ class HFConfig:
     def set_defaults(self, **defaults: Any) -> None:
         """Set the values of absent keys. They take priority over the `default` argument of each reader."""
         self._defaults = defaults | self._defaults
+
+    def is_overridden(self, name: str) -> bool:
+        return name in self._overridden
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return the value without validation, or `default` if it is absent or null."""
@@ -215,6 +219,8 @@ def _override_rope(config: dict[str, Any], changes: dict[str, Any]) -> None:
             raise InputError(f"model.overrides.{name} is {section!r}: it must be a mapping or null.")
         if section is not None:
             _move_to_top_level(section, config)
+            if ORIGINAL_LENGTH in section and ORIGINAL_LENGTH in config:  # The top level has priority.
+                config[ORIGINAL_LENGTH] = section[ORIGINAL_LENGTH]
             if not {"type", "rope_type"} & section.keys() and isinstance(config.get("rope_scaling"), dict):
                 section = config["rope_scaling"] | section
         stored = config.get("rope_scaling")

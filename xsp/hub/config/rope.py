@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.errors import InputError
-from xsp.hub.config.hf_config import MROPE_KEYS, ROPE_SECTIONS, HFConfig
+from xsp.hub.config.hf_config import MROPE_KEYS, ORIGINAL_LENGTH, ROPE_SECTIONS, HFConfig
 
 Floats = NDArray[np.float32]
 _f32 = np.float32
 
-_ORIGINAL = "original_max_position_embeddings"
 _PARTIAL = "partial_rotary_factor"
 _COMMON_KEYS = ("rope_type", "type", "rope_theta", _PARTIAL)
 _NO_ALIASES: Mapping[str, str] = {}
@@ -54,8 +53,8 @@ class _Unscaled:
 
     def original_length(self) -> int:
         for settings in (self.model, self.section):
-            if settings.get(_ORIGINAL) is not None:
-                return settings.size(_ORIGINAL)
+            if settings.get(ORIGINAL_LENGTH) is not None:
+                return settings.size(ORIGINAL_LENGTH)
         return self.model.size("max_position_embeddings")
 
 
@@ -242,10 +241,19 @@ _SCALINGS: dict[str, tuple[Callable[[_Unscaled], Rope], tuple[str, ...]]] = {
     "default": (_default, ()),
     "linear": (_linear, ("factor",)),
     "dynamic": (_dynamic, ("factor",)),
-    "longrope": (_longrope, ("short_factor", "long_factor", "factor", "attention_factor", _ORIGINAL)),
-    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
+    "longrope": (_longrope, ("short_factor", "long_factor", "factor", "attention_factor", ORIGINAL_LENGTH)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL_LENGTH)),
     "yarn": (
         _yarn,
-        ("factor", _ORIGINAL, "attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"),
+        (
+            "factor",
+            ORIGINAL_LENGTH,
+            "attention_factor",
+            "mscale",
+            "mscale_all_dim",
+            "beta_fast",
+            "beta_slow",
+            "truncate",
+        ),
     ),
 }

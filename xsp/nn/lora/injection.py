@@ -94,7 +94,7 @@ def _check_stacks(lora: LoraSpec, moe: Sequence[Experts], adapted: Collection[st
         if unused := [pattern for pattern in patterns if not any(matching_pattern([pattern], n) for n in adapted)]:
             raise InputError(
                 f"lora.{key} has {unused[0]!r}, which matches no adapted weight of routed experts. It applies only to "
-                f"experts.{GATE_UP} and experts.down_proj."
+                f"experts.{GATE_UP} and experts.down_proj, and lora.targets must name that weight too."
             )
     separate = any(experts.gate.factors or experts.up.factors for experts in moe)
     if separate and (lora.has_patterns or any(experts.gate_up.factors for experts in moe)):
