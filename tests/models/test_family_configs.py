@@ -99,13 +99,15 @@ def test_an_override_reaches_the_stored_keys_that_have_priority_over_it():
     original = "original_max_position_embeddings"
     stored = {"layer_types": ["full_attention"], original: 12, "rope_scaling": {"type": "longrope"}}
     values = HFConfig(stored, "config.json", {"full_attention_interval": 2, "rope_scaling": {original: 30}}).values
-    assert "layer_types" not in values and values[original] == 30
+    assert "layer_types" not in values
+    assert values[original] == 30
 
 
 def test_freezing_a_router_freezes_an_expert_bias_that_is_stored_beside_it():
     model = build_model(HFConfig(debug_hf_config("minimax_m2"), "config.json"))
     biases = {name for name in model.trained_shapes if name.endswith("e_score_correction_bias")}
-    assert biases and biases.isdisjoint(freeze(model, ["gate"]).trained_shapes)
+    assert biases
+    assert biases.isdisjoint(freeze(model, ["gate"]).trained_shapes)
 
 
 @pytest.mark.parametrize(

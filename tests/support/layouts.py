@@ -102,20 +102,20 @@ def _outcome(mesh, case):
 def _united(outcomes, case):
     lead = outcomes[0]
     assert all(outcome.results == lead.results for outcome in outcomes), case.settings
-    weights = _whole([outcome.weights for outcome in outcomes], case)
+    weights = whole([outcome.weights for outcome in outcomes], case.settings)
     rounded = {name: weights[name].astype(lead.exported[name].dtype) for name in weights}
     assert_close({name: lead.exported[name] for name in weights}, rounded, 0)
-    grads = _whole([outcome.first.grads for outcome in outcomes], case)
+    grads = whole([outcome.first.grads for outcome in outcomes], case.settings)
     return lead._replace(first=lead.first._replace(grads=grads), weights=weights)
 
 
-def _whole(ranks, case):
-    whole = {}
+def whole(ranks, settings):
+    joined = {}
     for tensors in ranks:
         for name, part in tensors.items():
-            known = whole.setdefault(name, part)
+            known = joined.setdefault(name, part)
             both = ~np.isnan(known) & ~np.isnan(part)
-            assert (known[both] == part[both]).all(), f"copies of {name} differ under {case.settings}"
-            whole[name] = np.where(np.isnan(known), part, known)
-    assert not [name for name, values in whole.items() if np.isnan(values).any()], case.settings
-    return whole
+            assert (known[both] == part[both]).all(), f"copies of {name} differ under {settings}"
+            joined[name] = np.where(np.isnan(known), part, known)
+    assert not [name for name, values in joined.items() if np.isnan(values).any()], settings
+    return joined

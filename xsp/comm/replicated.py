@@ -5,13 +5,15 @@ rank just selects the gradient of its own tokens. The backward passes in `collec
 the number of ranks.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from xsp.api.ops import Tensor, Tensors
 from xsp.comm.collectives import gather_over_tp, gather_rows
-from xsp.comm.mesh import MeshShard, require_shard
+from xsp.comm.mesh import Mesh, MeshShard, require_shard
 from xsp.errors import InputError
-from xsp.layout.dims import SP, TP
+from xsp.layout.dims import SP, TP, GroupSpec
 from xsp.layout.shard import Ints, indices_of
 
 
@@ -31,8 +33,21 @@ def gather_tokens(x: Tensor, shard: MeshShard) -> Tensor:
     return ops.custom_vjp(forward, lambda _, grads: _rows(grads[0], shard.indices, shard), x)[0]
 
 
-def sum_documents(values_T: Tensor, shard: MeshShard) -> Tensor:
-    """Return one sum per document, from each rank's float32 partial values for the tokens of `shard.tp_gathered`."""
+def replicated_sum(x: Tensor, mesh: Mesh, groups: Sequence[GroupSpec]) -> Tensor:
+    """Return the sum of the ranks' partial values over each of the `groups` in turn."""
+    if not x.shape[0] or all(mesh.group(group).size == 1 for group in groups):
+        return x
+    return mesh.ops.custom_vjp(lambda x: ([_total(mesh.ops.copy(x), mesh, groups)], []), lambda _, grads: grads, x)[0]
+
+
+def _total(x: Tensor, mesh: Mesh, groups: Sequence[GroupSpec]) -> Tensor:
+    for group in groups:
+        x = mesh.group(group).all_reduce(x).wait()
+    return x
+
+
+def sum_documents(values_T: Tensor, shard: MeshShard, groups: Sequence[GroupSpec] = (TP, SP)) -> Tensor:
+    """Return one sum per document, from float32 values for `shard.tp_gathered` that are partial over the `groups`."""
     mesh, ops, documents = shard.mesh, shard.mesh.ops, shard.tp_gathered.documents
 
     def forward(values_T: Tensor) -> tuple[Tensors, Tensors]:
@@ -41,7 +56,7 @@ def sum_documents(values_T: Tensor, shard: MeshShard) -> Tensor:
         # An index_add would add the values one by one, which loses precision and is not deterministic on a GPU or NPU.
         parts = ops.split(values_T, np.bincount(documents, minlength=shard.document_count).tolist())
         sums = ops.concat([ops.sum(part, 0, keep=True) for part in parts])
-        return [mesh.group(SP).all_reduce(mesh.group(TP).all_reduce(sums).wait()).wait()], []
+        return [_total(sums, mesh, groups)], []
 
     return ops.custom_vjp(forward, lambda _, grads: _rows(grads[0], documents, shard), values_T)[0]
 

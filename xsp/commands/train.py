@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from xsp.api.discovery.select import check_backend
@@ -11,6 +12,7 @@ from xsp.commands.launcher import rank
 from xsp.commands.launcher.local import run_ranks
 from xsp.config.load import load_with_notes
 from xsp.launch import Launch
+from xsp.run.callbacks import Notify
 from xsp.run.job import Job, dims_of, ranks_to_run
 from xsp.run.metrics import Report
 from xsp.run.run_dir import RunDir, saved_batch
@@ -18,8 +20,8 @@ from xsp.run.runner import run
 from xsp.run.trackers.session import require_clients
 
 
-def train(arguments: Sequence[str]) -> None:
-    """Run `xsp train` with the arguments `[CONFIG] [key=value ...]`."""
+def train(arguments: Sequence[str], notify: Notify | None = None) -> RunDir:
+    """Run `xsp train` with the arguments `[CONFIG] [key=value ...]`, and return its run folder."""
     launch = Launch.from_environment()
     config, notes = load_with_notes(arguments)
     report = Report(silent=bool(launch and launch.rank))
@@ -41,19 +43,39 @@ def train(arguments: Sequence[str]) -> None:
             f"This job has already finished, on {finished.backend}. {folder.output_message}\n"
             "To run it again, choose another output.dir or set train.resume=never."
         )
-        return
+        return folder
     for note in notes:
         report.say(note)
     if launch:
-        run(job, failure.abort)
+        run(job, failure.abort, notify)
     else:
-        run_ranks(dims.world, partial(_prepare_ranks, job), saves=True, timeout=config.train.timeout)
+        _run_locally(job, notify)
+    return folder
 
 
-def _prepare_ranks(job: Job, folder: Path) -> Callable[[], None]:
-    job.save(folder)
-    return partial(_run_saved, folder)
+def _run_locally(job: Job, notify: Notify | None) -> None:
+    """Start the ranks. Rank 0 sends each call of `notify` to this process, and waits for the answer."""
+    ours, theirs = Pipe()
+
+    def answer(seconds: float) -> None:
+        if ours.poll(seconds) and notify:
+            ours.send(notify(*ours.recv()))
+
+    def prepare(folder: Path) -> Callable[[], None]:
+        job.save(folder)
+        return partial(_run_saved, folder, theirs.fileno() if notify else None)
+
+    with ours, theirs:
+        run_ranks(
+            job.dims.world, prepare, saves=True, timeout=job.config.train.timeout, pause=answer, files=[theirs.fileno()]
+        )
 
 
-def _run_saved(folder: Path) -> None:
-    run(Job.open(folder), rank.abort)
+def _run_saved(folder: Path, pipe: int | None) -> None:
+    parent = None if pipe is None else Connection(pipe)
+    run(Job.open(folder), rank.abort, partial(_ask, parent) if parent else None)
+
+
+def _ask(parent: Connection, method: str, arguments: tuple[object, ...]) -> bool:
+    parent.send((method, arguments))
+    return bool(parent.recv())

@@ -21,6 +21,8 @@ def takes_value(key: str) -> bool:
     """Return whether `key` is a single known setting, as opposed to a section or an unknown key."""
     if key.startswith(f"{OVERRIDES}."):
         return all(key.split("."))
+    if key.startswith("objective."):  # The objective itself checks its keys.
+        return key.count(".") == 1 and key != "objective."
     return key.startswith(f"{COLUMNS}.") or (key in FIELDS and key not in MAPPINGS)
 
 

@@ -1,6 +1,7 @@
 """Loading a validated config from a command's arguments. One error lists every problem."""
 
 import difflib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,23 @@ from xsp.config.compat.mindformers import job
 from xsp.config.compat.mindformers.reader import MindFormersConfig
 from xsp.config.schema import Config
 from xsp.config.settings import Setting, from_argument, from_file, shown
-from xsp.errors import raise_problems
+from xsp.errors import InputError, raise_problems
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
+"""A config file, or a mapping of sections or dotted keys."""
+
+
+def as_arguments(config: ConfigLike) -> list[str]:
+    """Return the command-line arguments that give this config."""
+    if isinstance(config, str | os.PathLike):
+        return [os.fspath(config)]
+    to_json = json.JSONEncoder(default=os.fspath, ensure_ascii=False).encode
+    try:
+        return [f"{key}={x if isinstance(x, str | os.PathLike) else to_json(x)}" for key, x in config.items()]
+    except (TypeError, AttributeError):
+        raise InputError(
+            "A config must be a file's path, or a dict of numbers, text, paths, lists and dicts."
+        ) from None
 
 
 def load(arguments: Sequence[str]) -> Config:

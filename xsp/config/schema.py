@@ -179,6 +179,14 @@ def paths_in(value: PathOrBlend | None) -> list[str]:
     return [value] if isinstance(value, str) else [item for item in value or () if isinstance(item, str)]
 
 
+class ObjectiveConfig(Section):
+    """The `objective` section: the loss. Its other keys belong to the objective that `name` selects."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    name: _Name = Field(default="sft", description="sft, dpo, reward, distill, policy or the name of a plugin")
+
+
 class ParallelConfig(Section):
     """The `parallel` section: the dp, sp (context), tp, pp and ep degrees, and the ZeRO stage."""
 
@@ -330,6 +338,7 @@ class Config(Section):
 
     model: ModelConfig
     data: DataConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
     parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()

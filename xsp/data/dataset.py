@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from xsp.config.schema import DataConfig
 from xsp.data.cache.store import save_array
+from xsp.data.formats.objective_fields import Floats
 from xsp.data.megatron.token_file import TokenColumn, TokenFile
 from xsp.data.origins import Origin, RecordOrigins, indexed_origins
 from xsp.data.packing.index import PackIndex, Tokens, concat_ranges, cumulative
@@ -21,7 +22,7 @@ from xsp.layout.shard import Ints
 
 _TOKENS = ("input_ids", "targets")
 _ARRAYS = ("bounds", "first_bounds", "target_counts")
-_INDEX_FIELDS = tuple(field.name for field in fields(PackIndex))
+_INDEX_FIELDS = tuple(each.name for each in fields(PackIndex))
 _METADATA = "dataset.json"
 
 
@@ -36,7 +37,15 @@ class BlendedPacks:
     def __getitem__(self, index: int) -> Pack:
         firsts = cumulative(np.array([len(part) for part in self.parts]))
         part = int(np.searchsorted(firsts, self.drawn[index], side="right")) - 1
-        return self.parts[part][int(self.drawn[index] - firsts[part])]
+        pack = self.parts[part][int(self.drawn[index] - firsts[part])]
+        # Packs can be joined only if they have the same fields, and an optional one may be in only some datasets.
+        defaults = {
+            name: np.full((len(pack), *rows.shape[1:]), other.defaults[name], np.float32)
+            for other in self.parts
+            for name, rows in other.extras.items()
+            if name not in pack.extras
+        }
+        return replace(pack, extras={**pack.extras, **defaults})
 
     def origins(self, packs: Ints) -> list[Origin]:
         found, drawn = [], self.drawn[packs]
@@ -64,6 +73,12 @@ class PackedDataset:
     """A description of the documents, tokens and packs, for the user."""
     records: RecordOrigins | None = None
     """The records that the packs were made from. Blends and Megatron data find their origins through `tokens`."""
+    extras: Mapping[str, Floats] = field(default_factory=dict)
+    """The objective's fields, with a row for each token. A blend leaves them in its parts."""
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    """The value of each of the `extras` for a record that lacks it."""
+    document_extras: Mapping[str, Floats] = field(default_factory=dict)
+    """Fields that a run computes, with a value for each document of `bounds`. They are not saved."""
 
     @classmethod
     def of_indexed(
@@ -93,11 +108,15 @@ class PackedDataset:
 
     def __getitem__(self, index: int) -> Pack:
         index = range(len(self))[index]
+        first, last = self.first_bounds[index : index + 2]
+        bounds = np.array(self.bounds[first : last + 1])
+        extras = {name: np.repeat(values[first:last], np.diff(bounds)) for name, values in self.document_extras.items()}
         if isinstance(self.tokens, BlendedPacks):
-            return self.tokens[index]
-        bounds = np.array(self.bounds[self.first_bounds[index] : self.first_bounds[index + 1] + 1])
+            pack = self.tokens[index]
+            return replace(pack, extras={**pack.extras, **extras})
         input_ids, targets = (np.array(column[bounds[0] : bounds[-1]], np.int64) for column in self.tokens)
-        return Pack(input_ids, targets, bounds - bounds[0])
+        extras |= {name: np.array(rows[bounds[0] : bounds[-1]]) for name, rows in self.extras.items()}
+        return Pack(input_ids, targets, bounds - bounds[0], extras)
 
     @property
     def token_counts(self) -> Ints:
@@ -115,7 +134,8 @@ class PackedDataset:
     def save(self, folder: Path) -> None:
         """Save the dataset for the ranks to open. The tokens of a Megatron dataset stay in their .bin files."""
         arrays = {name: getattr(self, name) for name in _ARRAYS}
-        metadata: dict[str, Any] = {"digest": self.digest, "summary": self.summary}
+        metadata: dict[str, Any] = {"digest": self.digest, "summary": self.summary, "defaults": self.defaults}
+        arrays |= {f"extra-{number}": self.extras[name] for number, name in enumerate(self.defaults)}
         if isinstance(self.tokens, BlendedPacks):
             arrays["drawn"], metadata["parts"] = self.tokens.drawn, len(self.tokens.parts)
             for number, part in enumerate(self.tokens.parts):
@@ -156,7 +176,9 @@ class PackedDataset:
             bounds, first_bounds, target_counts = load(*_ARRAYS)
             names = metadata.get("record_files")
             records = RecordOrigins(names, *load("record_rows", "record_firsts")) if names else None
-            return cls(tokens, bounds, first_bounds, target_counts, metadata["digest"], metadata["summary"], records)
+            digest, summary, defaults = (metadata[key] for key in ("digest", "summary", "defaults"))
+            extras = {name: load(f"extra-{number}")[0] for number, name in enumerate(defaults)}
+            return cls(tokens, bounds, first_bounds, target_counts, digest, summary, records, extras, defaults)
         except (OSError, ValueError, EOFError) as error:
             raise XspError(f"The packed data in {folder} cannot be read: {error}.") from None
 

@@ -13,11 +13,17 @@ import numpy as np
 from xsp.config.schema import DataConfig
 from xsp.data.formats.lossy import reader_warnings
 from xsp.data.formats.messages import is_generated
-from xsp.data.formats.records import Example, Row, examples_of
+from xsp.data.formats.objective_fields import Floats, columns_of
+from xsp.data.formats.pairs import Continuation
+from xsp.data.formats.records import Content, Example, Row, examples_of
+from xsp.data.turn_weights import encode_weighted
 from xsp.data.warnings import RecordWarnings
 from xsp.errors import InputError
 from xsp.layout.shard import IGNORE
-from xsp.tokenizer.chat_template import Chat, ChatEncoder, EncodedChat, Message, is_trained
+from xsp.objectives.base import Objective
+from xsp.objectives.sft import DEFAULT
+from xsp.tokenizer.chat_template import Chat, ChatEncoder, Message, is_trained
+from xsp.tokenizer.hf import labels_after
 from xsp.tokenizer.traits import REASONING_FIELDS
 
 TABLE = np.dtype([("length", "i8"), ("has_labels", "i8"), ("line", "i8"), ("record", "i8"), ("hash", "i8")])
@@ -26,6 +32,10 @@ TABLE = np.dtype([("length", "i8"), ("has_labels", "i8"), ("line", "i8"), ("reco
 _NO_RESPONSE = "The chat has no assistant response to train on, so it adds nothing to the loss."
 _EMPTY_RESPONSE = "A response is empty, which teaches the model to stop at once."
 _NO_LABEL = "Every token is masked, so the document adds nothing to the loss."
+_NO_TEMPLATE = (
+    "The pair is plain text, so as in TRL it does not get the model's chat template. To use the template, write the "
+    "prompt as messages, or set data.columns.prompt=instruction."
+)
 _MASK_IGNORED = "The chat excludes a message from the loss, but data.train_on=all trains every token."
 
 
@@ -62,6 +72,8 @@ class EncodedBatch:
 
     pairs: list[bytes] = field(default_factory=list)
     """For each document, the id and the target of each token, as int32."""
+    columns: dict[int, dict[str, Floats]] = field(default_factory=dict)
+    """The objective's fields, by the index of the document."""
     table: "array[int]" = field(default_factory=lambda: array("q"))
     empty_count: int = 0
     has_chats: bool = False
@@ -75,14 +87,16 @@ class RecordEncoder:
     data: DataConfig
     vocabulary: int
     tokenizer: Callable[[], Encoder]
+    objective: Objective = DEFAULT
 
     @property
     def cache_key(self) -> tuple[Any, ...]:
         """Everything besides the files and the tokenizer that the result depends on."""
-        return self.vocabulary, sorted(self.data.columns.items()), self.data.train_on, self.data.split_turns
+        needs = type(self.objective).__qualname__, self.objective.pairs, sorted(self.objective.fields.items())
+        return self.vocabulary, sorted(self.data.columns.items()), self.data.train_on, self.data.split_turns, needs
 
     def __call__(self, path: str, rows: Sequence[Row]) -> EncodedBatch:
-        batch, examples = EncodedBatch(), list(examples_of(path, rows, self.data.columns))
+        batch, examples = EncodedBatch(), list(examples_of(path, rows, self.data.columns, self.objective))
         for location, fields in rows:
             batch.warnings.add(location, reader_warnings(fields))
         # An empty text gets no ids: its special tokens alone would teach the model to stop at once.
@@ -94,6 +108,8 @@ class RecordEncoder:
                 batch.empty_count += 1
             elif isinstance(example.content, Chat):
                 self._add_chat(batch, example, example.content, path)
+            elif isinstance(example.content, Continuation):
+                self._add_continuation(batch, example, example.content, path)
             elif isinstance(example.content, str):
                 ids = next(encoded)
                 if text_warnings := getattr(self.tokenizer(), "text_warnings", None):
@@ -103,7 +119,16 @@ class RecordEncoder:
                 if example.labels is not None and not _has_target(example.labels):
                     batch.warnings.add(example.location, [_NO_LABEL])
                 self._add(batch, example, example.content, example.labels, path)
+        if self.objective.pairs:  # Equal hashes keep a pair on one side of `data.eval_fraction`.
+            hashes = np.frombuffer(batch.table, TABLE)["hash"]
+            hashes[1::2] = hashes[::2]
         return batch
+
+    def _add_continuation(self, batch: EncodedBatch, example: Example, text: Continuation, path: str) -> None:
+        encoder = self.tokenizer()
+        prompt, ids = encoder.encode([text.prompt, text.prompt + text.response])
+        batch.warnings.add(example.location, [_NO_TEMPLATE] * getattr(encoder, "has_template", False))
+        self._add(batch, example, ids, labels_after(prompt, ids).tolist(), path)
 
     def _add_chat(self, batch: EncodedBatch, example: Example, chat: Chat, path: str) -> None:
         encoder, batch.has_chats = self.tokenizer(), True
@@ -113,7 +138,7 @@ class RecordEncoder:
             )
         for part in _chats_to_train(chat, self.data):
             try:
-                ids, labels, warnings = EncodedChat(*encoder.encode_chat(part))
+                (ids, labels, warnings), weights = encode_weighted(encoder, part)
             except InputError as error:
                 raise InputError(f"{path}, {example.location}, {error}") from None
             if any(map(_is_empty_response, part.messages)):
@@ -121,10 +146,16 @@ class RecordEncoder:
             if self.data.train_on == "all":
                 labels, warnings = ids, [*warnings, *[_MASK_IGNORED] * (not all(map(is_trained, part.messages)))]
             batch.warnings.add(example.location, [*warnings, *[_NO_RESPONSE] * (not _has_target(labels))])
-            self._add(batch, example, ids, labels, path)
+            self._add(batch, example, ids, labels, path, weights)
 
     def _add(
-        self, batch: EncodedBatch, example: Example, ids: Sequence[int], labels: Sequence[int] | None, path: str
+        self,
+        batch: EncodedBatch,
+        example: Example,
+        ids: Sequence[int],
+        labels: Sequence[int] | None,
+        path: str,
+        turn_weights: Floats | None = None,
     ) -> None:
         if not len(ids):
             batch.empty_count += 1
@@ -136,8 +167,19 @@ class RecordEncoder:
         if pairs[:, 0].max() >= self.vocabulary or pairs[:, 0].min() < 0:
             self._check_vocabulary(example, ids, path)
         pairs[:-1, 1] = pairs[1:, 0] if labels is None else labels[1:]
+        has_labels = labels is not None
+        if example.fields or turn_weights is not None:
+            try:
+                columns, has_target = columns_of(
+                    example.fields, turn_weights, pairs[:, 1] != IGNORE, self.objective, self.vocabulary
+                )
+            except InputError as error:
+                raise InputError(f"{path}, {example.location}: {error}") from None
+            has_labels |= bool((pairs[~has_target, 1] != IGNORE).any())
+            batch.warnings.add(example.location, [_NO_LABEL] * (has_labels and not has_target.any()))
+            pairs[~has_target, 1], batch.columns[len(batch.pairs)] = IGNORE, columns
         batch.pairs.append(pairs.tobytes())
-        batch.table.extend((len(ids), labels is not None, *example.location, _content_hash(example.content)))
+        batch.table.extend((len(ids), has_labels, *example.location, _content_hash(example.content)))
 
     def _check_vocabulary(self, example: Example, ids: Sequence[int], path: str) -> None:
         labels, size = [label for label in example.labels or () if label != IGNORE], self.vocabulary
@@ -158,11 +200,13 @@ def record_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") >> 1
 
 
-def _content_hash(content: str | Chat | list[int]) -> int:
+def _content_hash(content: Content) -> int:
     """Hash what a record says, so that neither its file format nor the tokenizer affects the result."""
     if isinstance(content, Chat):
         said = [(message.get("role"), message.get("content") or "") for message in content.messages]
         return record_hash(json.dumps(said, default=str).encode())
+    if isinstance(content, Continuation):
+        content = content.prompt + content.response
     return record_hash(content.encode() if isinstance(content, str) else np.array(content, "<i4").tobytes())
 
 

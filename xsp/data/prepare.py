@@ -17,6 +17,7 @@ from xsp.data.encode import Encoder, LazyTokenizer, RecordEncoder
 from xsp.data.megatron.index import IndexedDataset, read_indexed
 from xsp.data.origins import RecordOrigins
 from xsp.data.packing.blend import blend, interleaved, packs_per_epoch
+from xsp.data.packing.examples import check_settings, pack_examples
 from xsp.data.packing.packing import (
     DocumentLengths,
     Packing,
@@ -31,6 +32,8 @@ from xsp.data.warnings import located
 from xsp.errors import InputError
 from xsp.formatting import counted
 from xsp.layout.shard import Ints
+from xsp.objectives.base import Objective
+from xsp.objectives.sft import DEFAULT
 
 READING = 1
 """Increase this when a correction changes the packs of some data. A run stores it, to explain a failed resume."""
@@ -61,13 +64,19 @@ class _PackedPart:
 
 
 def prepare(
-    data: DataConfig, *, vocabulary: int, tokenizer: Callable[[], Encoder], seed: int, positions: int | None = None
+    data: DataConfig,
+    *,
+    vocabulary: int,
+    tokenizer: Callable[[], Encoder],
+    seed: int,
+    positions: int | None = None,
+    objective: Objective = DEFAULT,
 ) -> PreparedData:
     """Read, tokenize and pack `data.path`.
 
     `tokenizer` is called only if there are texts or chats, once per process. `positions` is the model's context length.
     """
-    encoder = RecordEncoder(data, vocabulary, LazyTokenizer(tokenizer))
+    encoder = RecordEncoder(data, vocabulary, LazyTokenizer(tokenizer), objective)
     training: list[_PackedPart] = []
     validation: list[_PackedPart] = []
     warnings: list[str] = []
@@ -77,7 +86,7 @@ def prepare(
             if isinstance(documents, IndexedDataset):
                 pack = partial(_pack_indexed, documents, documents.tokens.scan(documents, vocabulary))
             else:
-                pack = partial(_pack_records, documents)
+                pack = partial(_pack_records, documents, objective)
                 warnings += documents.warnings
             held = held_out(documents, part)
             training.append(pack(part, seed, None if held is None else ~held))
@@ -111,7 +120,12 @@ def open_documents(
     data: DataConfig, encoder: RecordEncoder, limit: int | None = None
 ) -> Iterator[TokenizedDocuments | IndexedDataset]:
     """Open the documents of one dataset. With a `limit`, they may end after that many records."""
+    objective = encoder.objective
+    if not objective.splits_documents:
+        check_settings(data, pairs=objective.pairs)
     if prefix := indexed_prefix(data.paths[0]):
+        if not objective.splits_documents or any(field.default is None for field in objective.fields.values()):
+            raise InputError(f"{data.name} is a Megatron indexed dataset, which lacks the fields of this objective.")
         yield read_indexed(prefix)
         return
     if data.predict_next_document and not absent(data):
@@ -120,15 +134,21 @@ def open_documents(
         yield documents
 
 
-def _pack_records(documents: TokenizedDocuments, data: DataConfig, seed: int, selected: Selection) -> _PackedPart:
-    packing = pack_documents(documents, data, seed, selected)
+def _pack_records(
+    documents: TokenizedDocuments, objective: Objective, data: DataConfig, seed: int, selected: Selection
+) -> _PackedPart:
+    pack = pack_documents if objective.splits_documents else partial(pack_examples, objective.group_size)
+    packing = pack(documents, data, seed, selected)
     bounds, first_bounds = packing.pieces.bounds(data.isolate_documents)
-    input_ids, targets, counts, digest = cache_packs(documents, packing.pieces, bounds, first_bounds)
+    input_ids, targets, counts, digest, extras = cache_packs(documents, packing.pieces, bounds, first_bounds)
     if not counts.any():
         raise InputError("\n".join([str(no_target_error(data, labels=True)), *documents.warnings]))
     files = f"{counted(len(documents.files), 'file')}, " * (len(documents.files) > 1)
     summary, records = files + packing.summary, RecordOrigins.of(documents, packing.pieces)
-    dataset = PackedDataset((input_ids, targets), bounds, first_bounds, counts, digest, summary, records)
+    defaults = {name: column.default for name, column in documents.columns.items()}
+    dataset = PackedDataset(
+        (input_ids, targets), bounds, first_bounds, counts, digest, summary, records, extras, defaults
+    )
     return _PackedPart(data, dataset, packing)
 
 

@@ -10,8 +10,10 @@ from xsp.comm.collectives import gather_over_tp, sum_over_tp
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard_dim import ShardDim
 from xsp.nn.flat_weights import Matrix
+from xsp.nn.head_outputs import HeadOutputs
 from xsp.nn.linear import ColumnParallelLinear
-from xsp.nn.loss import check_vocabulary, summed_cross_entropy
+from xsp.nn.logits import TiledLogits
+from xsp.nn.loss import check_vocabulary
 from xsp.nn.model import Block, BlockContext
 from xsp.nn.norm import RMSNorm
 from xsp.nn.parameter import Parameter, Weights
@@ -153,7 +155,10 @@ class LMHead(Block):
             inputs = [gather_over_tp(hidden_TC, shard)]
         matrices = [Matrix.of(ops, weights, [factor]) for factor in (matrix, *(adapter.lora_b if adapter else ()))]
         vocab_range = matrix.shard(shard.mesh.dims, shard.mesh.rank).slices[0]
-        return summed_cross_entropy(inputs, matrices, vocab_range, shard.tp_gathered, self.name, memo.loss_scale), None
+        logits = TiledLogits(inputs, matrices, vocab_range, shard.tp_gathered, self.name)
+        if memo.loss_function is None:
+            return logits.summed(logits.cross_entropy, memo.loss_scale), None
+        return memo.loss_function(HeadOutputs(shard, memo.loss_scale, logits, vocabulary=matrix.shape[0])), None
 
 
 def _vocabulary(table: Parameter) -> ShardDim:

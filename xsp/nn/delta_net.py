@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from xsp.api.ops import Ops, Tensor, Tensors
+from xsp.api.ops import Tensor, Tensors
+from xsp.api.portable.pointwise import softplus
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard_dim import EvenShardDim, ReplicableShardDim, ShardDim
 from xsp.nn.init import ONES, NormalInit
@@ -66,7 +67,7 @@ class GatedDeltaNet(Layer):
         q_TKD, k_TKD = (axes.reshape(x, "tokens (keys dim) -> tokens keys dim") for x in (q, k))
         v_THE = axes.reshape(v, "tokens (heads dim) -> tokens heads dim")
         a_log_H, bias_H = (ops.cast(weights[p.name], "float32") for p in (self.a_log, self.dt_bias))
-        decay_TH = -ops.exp(a_log_H) * _softplus(ops, ops.cast(dt_TH, "float32") + bias_H)
+        decay_TH = -ops.exp(a_log_H) * softplus(ops, ops.cast(dt_TH, "float32") + bias_H)
         out_THE = gated_delta_rule(q_TKD, k_TKD, v_THE, decay_TH, ops.sigmoid(beta_TH), gathered, self.name)
 
         def gated_norm(out_THE: Tensor, gate_TC: Tensor, weight_E: Tensor) -> Tensor:
@@ -130,11 +131,3 @@ class GroupedDeltaNet(GatedDeltaNet):
             for part in ops.split(axes.reshape(y_TC, "tokens (keys dim) -> tokens keys dim"), widths, 2)
         )
         return ops.concat([q, k, v], 1), *others
-
-
-def _softplus(ops: Ops, x: Tensor) -> Tensor:
-    def forward(x: Tensor) -> tuple[Tensors, Tensors]:
-        above = ops.maximum(x, ops.zeros([], "float32"))
-        return [above + ops.log(ops.exp(x - above * 2.0) + 1.0)], [x]
-
-    return ops.custom_vjp(forward, lambda saved, grads: [grads[0] * ops.sigmoid(saved[0])], x)[0]

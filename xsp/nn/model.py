@@ -25,7 +25,13 @@ class BlockContext(dict[str, Any]):
     """
 
     def __init__(
-        self, *, keeps_attention: bool = False, mlp_tile: int = 0, balance: float = 0.0, loss_scale: float = 1.0
+        self,
+        *,
+        keeps_attention: bool = False,
+        mlp_tile: int = 0,
+        balance: float = 0.0,
+        loss_scale: float = 1.0,
+        loss_function: Callable[[Any], Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.keeps_attention, self.mlp_tile = keeps_attention, mlp_tile
@@ -33,6 +39,8 @@ class BlockContext(dict[str, Any]):
         """The weight of one document's MoE load-balancing loss."""
         self.loss_scale = loss_scale
         """The gradient that backward will pass for the summed loss. The LM head already needs it in forward."""
+        self.loss_function = loss_function
+        """Maps the last block's `HeadOutputs` to the summed loss. The default is the cross-entropy."""
         self.losses: list[Tensor] = []
         """Auxiliary losses. A layer appends scalars here, and its block adds them to the loss."""
         self.tokens_per_expert: dict[str, Ints] = {}
@@ -96,6 +104,8 @@ class Model:
     """The names of the modules that are trained in full beside the LoRA adapters."""
     module_prefixes: Mapping[str, str] = field(default_factory=dict)
     """Maps prefixes of the checkpoint's names to those in transformers' class, where transformers renames them."""
+    new: tuple[str, ...] = ()
+    """The tensors that a checkpoint may lack, such as a score head. They then get their initial values."""
     tied_by_default: bool = False
     """Whether a config without `tie_word_embeddings` ties the LM head to the embedding."""
 
@@ -142,7 +152,8 @@ class Model:
     @cached_property
     def tables(self) -> tuple[str, ...]:
         """The names of the embedding's and the LM head's weight, which have a row for each token. One may be tied."""
-        return tuple(f"{block.name}.weight" for block in (self.embedding, self.head))
+        names = (f"{block.name}.weight" for block in (self.embedding, self.head))
+        return tuple(name for name in names if name not in self.new)
 
     @property
     def trainable_count(self) -> int:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from xsp.config.schema import Config
 from xsp.errors import InputError
-from xsp.families import build_model
 from xsp.hub.digest import model_digest
 from xsp.hub.peft.naming import CONFIG_FILE
 from xsp.hub.source import ModelSource, customized, locate
 from xsp.hub.weights.pretrained import PretrainedWeights
 from xsp.io.json import read_json_object
 from xsp.run.metadata import RunMetadata
+from xsp.run.trainable import build_base
 
 
 def checked_base(record: RunMetadata, config: Config, moved: str | None, adapter: Path | None = None) -> ModelSource:
@@ -22,10 +22,8 @@ def checked_base(record: RunMetadata, config: Config, moved: str | None, adapter
     """
     source, pretrained = locate(moved) if moved else _at_commit(config, adapter), config.model.init == "pretrained"
     source = customized(source.fetch_weights() if pretrained else source, config.model)
-    if wanted := record.base_digest if config.lora.path else record.model_digest:
-        weights = (
-            PretrainedWeights(source, build_model(source.settings(config.model.overrides))) if pretrained else None
-        )
+    if wanted := record.base_digest or ("" if config.lora.path else record.model_digest):
+        weights = PretrainedWeights(source, build_base(source, config)) if pretrained else None
         if model_digest(source, weights, None) != wanted:
             raise InputError(
                 f"{source.name} is not the model that the run started from: its config or weights differ. Pass the "

@@ -12,13 +12,14 @@ from xsp.errors import InputError
 from xsp.hub.source import ModelSource
 from xsp.io.cache import expanded
 from xsp.nn.model import Model
+from xsp.objectives.registry import objective_of
 
 
 class DataPreparer:
     """Reads the datasets of a config with the tokenizer of its model. It needs no framework and no weights."""
 
     def __init__(self, config: Config, source: ModelSource, model: Model) -> None:
-        self.config, self.vocabulary = config, model.vocabulary
+        self.config, self.vocabulary, self.objective = config, model.vocabulary, objective_of(config.objective)
         self.tokenizer = LazyTokenizer(partial(source.tokenizer, model))
         settings = source.settings(config.model.overrides)
         positions = (settings.text or settings).get("max_position_embeddings", settings.get("seq_length"))
@@ -43,7 +44,14 @@ class DataPreparer:
         return self._prepare(data, 0)
 
     def _prepare(self, data: DataConfig, seed: int) -> PreparedData:
-        return prepare(data, vocabulary=self.vocabulary, tokenizer=self.tokenizer, seed=seed, positions=self.positions)
+        return prepare(
+            data,
+            vocabulary=self.vocabulary,
+            tokenizer=self.tokenizer,
+            seed=seed,
+            positions=self.positions,
+            objective=self.objective,
+        )
 
 
 def with_validation(training: PreparedData, validation: PreparedData | None) -> PreparedData:

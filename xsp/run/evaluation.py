@@ -1,4 +1,4 @@
-"""The evaluation loop, which computes the validation loss."""
+"""The evaluation loop, which computes the objective's loss and metrics on the validation data."""
 
 from dataclasses import replace
 
@@ -8,9 +8,20 @@ from xsp.run.step import micro_batches
 from xsp.train.trainer import Trainer
 
 
-def evaluate_loss(trainer: Trainer, dataset: PackedDataset, training: BatchSampler) -> float:
-    """Return the mean loss over all targets of `dataset`, using the batch sizes of training."""
+def eval_sampler(dataset: PackedDataset, training: BatchSampler) -> BatchSampler:
+    """Return a sampler for one pass over `dataset`, in order, with the batch sizes of training."""
     sampler = replace(training, pack_count=len(dataset), seed=None)
-    sampler, dp_index = replace(sampler, steps=sampler.steps_per_epoch), trainer.mesh.index("dp")
-    sums = (trainer.evaluate(micro_batches(dataset, sampler, step, dp_index)) for step in range(1, sampler.steps + 1))
-    return sum(sums) / int(dataset.target_counts.sum())
+    return replace(sampler, steps=sampler.steps_per_epoch)
+
+
+def evaluate(trainer: Trainer, dataset: PackedDataset, training: BatchSampler) -> dict[str, float]:
+    """Return the means over all of `dataset`, as `eval_loss` and `eval_<metric>`."""
+    sampler, dp_index = eval_sampler(dataset, training), trainer.mesh.index("dp")
+    batches = [
+        trainer.evaluate(
+            micro_batches(dataset, sampler, step, dp_index), int(dataset.target_counts[sampler.packs(step)].sum())
+        )
+        for step in range(1, sampler.steps + 1)
+    ]
+    denominator = sum(batch.denominator for batch in batches) or 1.0
+    return {f"eval_{name}": sum(batch.sums[name] for batch in batches) / denominator for name in batches[0].sums}

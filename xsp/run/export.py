@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from xsp.api.ops import numpy_dtype
 from xsp.checkpoint.shards import WEIGHT, CheckpointReader
 from xsp.config.schema import Config
-from xsp.families import build_model
 from xsp.hub.config.hf_config import HFConfig
 from xsp.hub.export import TextFile, exported_config, write_adapter, write_model
 from xsp.hub.export_files.files import ExportFiles
@@ -29,7 +28,7 @@ from xsp.io.safetensors import TensorInfo
 from xsp.nn.lora.whole_modules import is_inside
 from xsp.nn.model import Model
 from xsp.run.lora import lora_of
-from xsp.run.trainable import with_trainable
+from xsp.run.trainable import build_base, with_trainable
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class BaseModel:
     @property
     def model(self) -> Model:
         """The model with LoRA or `model.freeze` applied. It is rebuilt at each access."""
-        return with_trainable(build_model(self.settings), self.config)
+        return with_trainable(build_base(self.source, self.config), self.config)
 
     @property
     def pretrained(self) -> bool:
@@ -128,13 +127,33 @@ def _write_model(folder: Path, origin: BaseModel, tensors: NamedArrays, dtype: s
     """Write the trained tensors, and after them the frozen ones, which are copied where possible."""
     model, files = origin.model, origin.export_files
     stored, frozen, copied, keep_fp32 = _model_contents(origin, model)
-    shapes, initial = {**model.trained_shapes, **frozen}, InitialWeights(model, stored, None, origin.config.train.seed)
-    untrained = (
-        (name, initial.tensor(name).astype(numpy_dtype("float32" if name in keep_fp32 else dtype))) for name in frozen
+    contents = _with_frozen(origin, model, stored, frozen, tensors, dtype)
+    write_model(
+        folder,
+        exported_config(model, files.config, dtype),
+        *contents,
+        dtype,
+        files.aux_files,
+        copied,
+        keep_fp32=keep_fp32,
     )
-    config = exported_config(model, files.config, dtype)
-    contents = stacked(export_places(model), shapes, chain(tensors, untrained))
-    write_model(folder, config, *contents, dtype, files.aux_files, copied, keep_fp32=keep_fp32)
+
+
+def model_tensors(origin: BaseModel, tensors: NamedArrays, dtype: str) -> NamedArrays:
+    """Yield the trained `tensors` and the model's frozen ones, as an export would store them."""
+    model = origin.model
+    frozen = {name: shape for name, shape in model.shapes.items() if name not in model.trained_shapes}
+    stored = PretrainedWeights(origin.source, model) if origin.pretrained and frozen else None
+    return _with_frozen(origin, model, stored, frozen, tensors, dtype)[1]
+
+
+def _with_frozen(
+    origin: BaseModel, model: Model, stored: PretrainedWeights | None, frozen: Shapes, tensors: NamedArrays, dtype: str
+) -> tuple[Shapes, NamedArrays]:
+    initial = InitialWeights(model, stored, None, origin.config.train.seed)
+    dtypes = {name: "float32" for name, parameter in model.parameters.items() if parameter.keep_fp32}
+    untrained = ((name, initial.tensor(name).astype(numpy_dtype(dtypes.get(name, dtype)))) for name in frozen)
+    return stacked(export_places(model), {**model.trained_shapes, **frozen}, chain(tensors, untrained))
 
 
 def _write_adapter(folder: Path, origin: BaseModel, tensors: NamedArrays) -> None:
@@ -190,7 +209,7 @@ def _initial_tensors(origin: BaseModel, model: Model, names: Collection[str]) ->
     config, adapter = origin.config, origin.adapter
     if config.lora.path and not adapter:
         adapter = open_adapter(
-            config.lora.path, build_model(origin.settings), resized=origin.source.is_resized_for(model)
+            config.lora.path, build_base(origin.source, config), resized=origin.source.is_resized_for(model)
         )
     stored = PretrainedWeights(origin.source, model) if origin.pretrained else None
     initial = InitialWeights(model, stored, adapter, config.train.seed)

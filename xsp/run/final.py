@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from xsp.comm.control import run_and_sync_errors
 from xsp.errors import CommError, XspError
@@ -44,7 +45,7 @@ class FinalExport:
     def _attempt(self, step: int) -> str | None:
         """Export, and return None. Raise if a checkpoint was saved instead, and return the errors if neither worked."""
         try:
-            self._export()
+            export_together(self.trainer, self.origin, self.folder.final)
         except CommError:
             raise
         except XspError as error:
@@ -64,23 +65,24 @@ class FinalExport:
             f"exports it with no more training. `xsp export {self.folder.path} OUT_DIR` writes it to another folder."
         )
 
-    def _export(self) -> None:
-        """Write final/ on rank 0, and raise its error on all ranks."""
-        mesh, failure = self.trainer.mesh, None
-        mesh.recorder.enter_scope("the export")
-        tensors = self.trainer.export()
-        try:
-            if mesh.rank == 0:
-                write_result(self.folder.final, self.origin, tensors, self.trainer.optimizer.dtype)
-        except CommError:
-            raise
-        except XspError as error:
-            failure = str(error)
-        for _ in tensors:  # Every rank takes part in gathering each tensor, even after rank 0 has failed.
-            pass
 
-        def outcome() -> None:
-            if failure:
-                raise XspError(failure)
+def export_together(trainer: Trainer, origin: BaseModel, folder: Path) -> None:
+    """Write the model or the adapter on rank 0, and raise its error on all ranks."""
+    mesh, failure = trainer.mesh, None
+    mesh.recorder.enter_scope("the export")
+    tensors = trainer.export()
+    try:
+        if mesh.rank == 0:
+            write_result(folder, origin, tensors, trainer.optimizer.dtype)
+    except CommError:
+        raise
+    except XspError as error:
+        failure = str(error)
+    for _ in tensors:  # Every rank takes part in gathering each tensor, even after rank 0 has failed.
+        pass
 
-        run_and_sync_errors(mesh, outcome)
+    def outcome() -> None:
+        if failure:
+            raise XspError(failure)
+
+    run_and_sync_errors(mesh, outcome)

@@ -1,5 +1,6 @@
 """Preparing a training job: all the validation, tokenization and downloads that need no framework or device."""
 
+import hashlib
 import json
 import math
 import pickle
@@ -26,14 +27,17 @@ from xsp.io.cache import expanded
 from xsp.launch import Launch
 from xsp.layout.dims import ParallelDims
 from xsp.nn.model import Model
+from xsp.objectives.registry import objective_of
 from xsp.run.data import DataPreparer, resolved_data
 from xsp.run.export import BaseModel
-from xsp.run.metadata import dotted
+from xsp.run.metadata import MODEL_PATHS, dotted
+from xsp.run.metrics import check_metric_names
+from xsp.run.teacher import fetch_teacher
 from xsp.run.trainable import TrainableModel
 from xsp.train.trainer import Trainer, check_layout
 
 _JOB, _DATASETS = "job.pickle", ("dataset", "eval_data")
-_PATHS = ("model.path", "model.chat_template", "lora.path", "data.path", "data.eval_path", "output.dir", "train.resume")
+_PATHS = (*MODEL_PATHS, "model.chat_template", "data.path", "data.eval_path", "output.dir", "train.resume")
 _MAX_LOCAL_RANKS = 64
 
 
@@ -54,7 +58,7 @@ class Job:
     model_digest: str | None = None
     """The hash of the initial weights and the model's config. `fetched` sets it."""
     base_digest: str = ""
-    """The same hash without the adapter, if the job has one. `fetched` sets it."""
+    """The same hash without the adapter and the teacher, if the job has one. `fetched` sets it."""
     warnings: Sequence[str] = ()
     """The warnings about the model and the data."""
 
@@ -64,12 +68,15 @@ class Job:
         trainable = TrainableModel.of(config)
         config, source, adapter = trainable.config, trainable.source, trainable.adapter
         check_layout(trainable.model, config, dims)
+        check_metric_names(objective_of(config.objective).metrics)
         data = DataPreparer(config, source, trainable.model).all()
         sampler = BatchSampler.of(config, len(data.dataset), dims.dp)
         check_profile(config.profile, sampler.steps, dims.world)
         resume, template = config.train.resume, config.model.chat_template
+        teacher = getattr(config.objective, "teacher", None)
         resolved = resolve(
             config,
+            objective={"teacher": str(expanded(teacher))} if teacher and expanded(teacher).exists() else {},
             model={
                 "path": str(expanded(source.name)) if expanded(source.name).exists() else source.name,
                 "chat_template": template and str(expanded(template)),
@@ -101,12 +108,15 @@ class Job:
             stored = PretrainedWeights(source, model)
         if self.adapter:
             self.adapter.check_base(model, stored)
+        digest = model_digest(source, stored, self.adapter)
+        if teacher := objective_of(self.config.objective).teacher_path:
+            digest = hashlib.sha256((digest + fetch_teacher(teacher, model.vocabulary, self.dims)).encode()).hexdigest()
         return replace(
             self,
             source=source,
             export_files=ExportFiles.of(source, model, self.config.model.overrides),
-            model_digest=model_digest(source, stored, self.adapter),
-            base_digest=model_digest(source, stored, None) if self.adapter else "",
+            model_digest=digest,
+            base_digest=model_digest(source, stored, None) if self.adapter or teacher else "",
         )
 
     def join(self) -> Mesh:

@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from xsp.config.schema import Config, LoraConfig
 from xsp.errors import XspError
-from xsp.families import build_model
 from xsp.hub.export import exported_config, write_model
 from xsp.hub.export_files.files import ExportFiles
 from xsp.hub.peft.adapter import PeftAdapter
 from xsp.hub.source import ModelSource
 from xsp.hub.weights.initial import InitialWeights
 from xsp.hub.weights.pretrained import PretrainedWeights
-from xsp.hub.weights.stacks import export_places, stacked
+from xsp.hub.weights.stacks import NamedArrays, Shapes, export_places, stacked
 from xsp.io.atomic import creating
 from xsp.io.safetensors import DTYPES, FP8
 from xsp.nn.model import Model
 from xsp.run.lora import resolve_lora
+from xsp.run.trainable import build_base
 
 _CHUNK_ELEMENTS = 4 << 20
 _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
@@ -28,34 +28,52 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 
 def merge(config: Config, source: ModelSource, final: Path, folder: Path) -> None:
     """Merge the adapter in `final` into the base model `source`, and write the result to `folder`."""
-    model = build_model(source.settings(config.model.overrides))
-    _, adapter = resolve_lora(LoraConfig(path=str(final)), model, resized=source.is_resized_for(model))
-    assert adapter is not None
-    changed = {name for name in (*model.shapes, *model.tied) if adapter.update_of(name.removesuffix(".weight"))}
-    changed |= adapter.shapes.keys()
-    # An LM head with a merged adapter no longer equals the embedding that it was tied to.
-    untied = {name: model.shapes[table] for name, table in model.tied.items() if name in changed}
-    shapes, copied, stored = model.shapes | untied, {}, None
-    dtype: str = config.train.dtype
-    if config.model.init == "pretrained":
-        stored = PretrainedWeights(source, model)
-        copied = stored.copyable(name for name in shapes if name not in changed) | stored.passthrough
+    merged = _Merge(config, source, final)
+    model, stored, shapes, copied, dtype = merged.model, merged.stored, merged.shapes, {}, str(config.train.dtype)
+    if stored:
+        copied = stored.copyable(name for name in shapes if name not in merged.changed) | stored.passthrough
         shapes = {name: shape for name, shape in shapes.items() if name not in copied} | stored.passthrough_fp8
         dtype = _stored_dtype(stored, model, shapes)
     files = ExportFiles.of(source, model, config.model.overrides)
-    values = exported_config(model, _untied(files.config) if untied else files.config, dtype)
-    keep_fp32 = {name for name, parameter in model.parameters.items() if parameter.keep_fp32 and name in shapes}
-    initial = InitialWeights(model, stored, adapter, config.train.seed)
+    values = exported_config(model, _untied(files.config) if merged.untied else files.config, dtype)
+    keep_fp32 = merged.keep_fp32 & shapes.keys()
+    write_model(folder, values, *merged.contents(shapes, dtype), dtype, files.aux_files, copied, creating, keep_fp32)
 
-    def merged(name: str) -> tuple[str, NDArray[Any]]:
+
+def merged_tensors(config: Config, source: ModelSource, final: Path) -> NamedArrays:
+    """Yield the text model's tensors in `train.dtype`, with the adapter in `final` merged."""
+    merged = _Merge(config, source, final)
+    return merged.contents(merged.shapes, config.train.dtype)[1]
+
+
+class _Merge:
+    """A base model and an adapter."""
+
+    def __init__(self, config: Config, source: ModelSource, final: Path) -> None:
+        model = self.model = build_base(source, config)
+        _, adapter = resolve_lora(LoraConfig(path=str(final)), model, resized=source.is_resized_for(model))
+        assert adapter is not None
+        adapted = {name for name in (*model.shapes, *model.tied) if adapter.update_of(name.removesuffix(".weight"))}
+        self.changed = adapted | adapter.shapes.keys()
+        # An LM head with a merged adapter no longer equals the embedding that it was tied to.
+        self.untied = {name: model.shapes[table] for name, table in model.tied.items() if name in self.changed}
+        self.shapes = model.shapes | self.untied
+        self.stored = PretrainedWeights(source, model) if config.model.init == "pretrained" else None
+        self.keep_fp32 = {name for name, parameter in model.parameters.items() if parameter.keep_fp32}
+        self._adapter, self._initial = adapter, InitialWeights(model, self.stored, adapter, config.train.seed)
+
+    def contents(self, shapes: Shapes, dtype: str) -> tuple[Shapes, NamedArrays]:
+        """Return the tensors `shapes` as a checkpoint stores them."""
+        return stacked(export_places(self.model), shapes, ((name, self._tensor(name, dtype)) for name in shapes))
+
+    def _tensor(self, name: str, dtype: str) -> NDArray[Any]:
         with np.errstate(over="ignore"):  # The writer reports a weight that overflows.
-            weight = initial.tensor(name).astype(_DTYPES["float32" if name in keep_fp32 else dtype], copy=False)
-        if adapter.update_of(module := name.removesuffix(".weight")):
-            _add_update(weight, adapter, module)
-        return name, weight
-
-    contents = stacked(export_places(model), shapes, map(merged, shapes))
-    write_model(folder, values, *contents, dtype, files.aux_files, copied, creating, keep_fp32)
+            weight = self._initial.tensor(name).astype(
+                _DTYPES["float32" if name in self.keep_fp32 else dtype], copy=False
+            )
+        if self._adapter.update_of(module := name.removesuffix(".weight")):
+            _add_update(weight, self._adapter, module)
+        return weight
 
 
 def _stored_dtype(stored: PretrainedWeights, model: Model, names: Iterable[str]) -> str:
@@ -65,7 +83,7 @@ def _stored_dtype(stored: PretrainedWeights, model: Model, names: Iterable[str])
     """
     embedding = stored.tensors[model.embedding.parameters[0].name].dtype
     buffers = {name for name, parameter in model.parameters.items() if parameter.keep_fp32}
-    codes = {stored.tensors[model.tied.get(name, name)].dtype for name in names if name not in buffers}
+    codes = {stored.tensors[model.tied.get(name, name)].dtype for name in names if name not in {*buffers, *model.new}}
     codes = {embedding if code == FP8 else code for code in codes}
     return DTYPES.get(codes.pop(), DTYPES["BF16"]).name if len(codes) == 1 else "float32"
 

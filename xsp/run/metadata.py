@@ -36,7 +36,7 @@ _MAY_CHANGE = (
     "data.columns",
     "model.chat_template",
 )
-MODEL_PATHS = ("model.path", "lora.path")
+MODEL_PATHS = ("model.path", "lora.path", "objective.teacher")
 _CORRECTED_READING = (
     ". If the files are unchanged, the cause is that this version of xsp corrects how some records, masks and chat "
     "templates are read. `xsp data` shows the corrected data, and train.allow_changes=true resumes on it"
@@ -55,9 +55,9 @@ class RunMetadata:
     model_digest: str = ""
     """Empty if the hash is unknown. The model is then identified by its path."""
     base_digest: str = ""
-    """With `lora.path`, the hash of the base model alone.
+    """With `lora.path` or a teacher, the hash of the base model alone.
 
-    `model_digest` also covers that adapter, which may no longer exist when the run is exported.
+    `model_digest` also covers that adapter or teacher, which may no longer exist when the run is exported.
     """
     chat_template: str = ""
     """The text of `model.chat_template`, so that an export does not need the file."""
@@ -105,14 +105,18 @@ class RunMetadata:
     def differences(self, config: Config, data_digest: str, model_digest: str) -> list[str]:
         """List the differences from another job that would change what the model learns."""
         by_content = bool(self.model_digest and model_digest)
+        teachers = "or the teacher's " * bool(self.config.get("objective.teacher"))
         found = [
             f"{key} was {json.dumps(old, ensure_ascii=False)}, and is now {json.dumps(new, ensure_ascii=False)}"
             for key, new in dotted(config).items()
             # `auto` matches any value that it was resolved to.
             if (old := self.config.get(key)) != new and new != "auto" and not key.startswith(_MAY_CHANGE)
+            if not (key.startswith("objective.") and key not in self.config)
             if not (by_content and key in MODEL_PATHS and self.model_digest == model_digest)
         ]
-        found += ["the model's config or initial weights differ"] * (by_content and self.model_digest != model_digest)
+        found += [f"the model's {teachers}config or initial weights differ"] * (
+            by_content and self.model_digest != model_digest
+        )
         corrected = _CORRECTED_READING * (self.data_reading != READING)
         return found + [f"the packed data differs{corrected}"] * (self.data_digest != data_digest)
 

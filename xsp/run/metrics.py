@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -12,9 +13,11 @@ from rich.segment import Segment, Segments
 from rich.text import Text
 
 from xsp.config.schema import LoraConfig
+from xsp.errors import InputError
 from xsp.formatting import counted
 from xsp.layout.dims import ParallelDims
 from xsp.nn.model import Model
+from xsp.objectives.preference import ACCURACY
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,19 @@ class Metrics:
     eval_loss: float | None = None
     skipped: bool | None = None
     """True if the loss or a gradient was not finite, so that `train.skip_nonfinite` left the update out."""
+    objective: Mapping[str, float] = field(default_factory=dict)
+    """The objective's own metrics, in training and, with the prefix `eval_`, in the evaluation."""
+
+    @property
+    def line(self) -> dict[str, Any]:
+        """The metrics that have a value, by name."""
+        own = {key: value for key, value in vars(self).items() if value is not None and key != "objective"}
+        return {**own, **self.objective}
+
+
+def check_metric_names(names: Iterable[str]) -> None:
+    if taken := {"backend", "layout", *(each.name for each in fields(Metrics))}.intersection(names):
+        raise InputError(f"The objective has a metric named {min(taken)!r}, which is the name of one of xsp's own.")
 
 
 class Report:
@@ -104,6 +120,10 @@ class _Throughput:
         mfu = "" if metrics.mfu is None else f"  MFU {self.seconds_at_peak / self.seconds:.1%}"
         speed = f"{self.tokens / self.seconds:,.0f} tokens/s{mfu}"
         loss = "skipped" if metrics.skipped else f"loss {metrics.loss:.4f}"
+        if (accuracy := metrics.objective.get(ACCURACY)) is not None:
+            loss += f"  accuracy {accuracy:.2f}"
+        if (accuracy := metrics.objective.get(f"eval_{ACCURACY}")) is not None:
+            eval_loss += f"  eval_accuracy {accuracy:.2f}"
         return f"{loss}{eval_loss}  {speed}  {_clock(left)} left"
 
 

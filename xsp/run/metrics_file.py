@@ -22,9 +22,14 @@ def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def logged_steps(lines: Iterable[bytes]) -> Iterator[dict[str, float]]:
-    """Yield the scalars of each step. A resume keeps corrupt lines in the file, and they are skipped here."""
+def logged_lines(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Yield the values of each step. A resume keeps corrupt lines in the file, and they are skipped here."""
     for line in lines:
         with suppress(ValueError):
-            if isinstance(values := json.loads(line), dict) and "step" in (numbers := scalars(values)):
-                yield numbers
+            if isinstance(values := json.loads(line), dict) and "step" in scalars(values):
+                yield values
+
+
+def logged_steps(lines: Iterable[bytes]) -> Iterator[dict[str, float]]:
+    """Yield the scalars of each step."""
+    return map(scalars, logged_lines(lines))

@@ -26,9 +26,10 @@ from xsp.run.metrics_file import line_of
 
 RECORD, METRICS, FINAL = "run.json", "metrics.jsonl", "final"
 PROFILE, CHECKPOINTS, TENSORBOARD, TRACKERS = "profile", "checkpoints", "tensorboard", "trackers"
+REFERENCES = "reference"
 _RESOLVED, _PREVIOUS, _NONFINITE = "resolved.yaml", "previous", "nonfinite"
 # run.json is moved last, so that xsp still recognizes the run if the move is interrupted.
-_PARTS = (FINAL, CHECKPOINTS, PROFILE, TENSORBOARD, TRACKERS, _NONFINITE, METRICS, _RESOLVED, RECORD)
+_PARTS = (FINAL, CHECKPOINTS, PROFILE, TENSORBOARD, TRACKERS, _NONFINITE, REFERENCES, METRICS, _RESOLVED, RECORD)
 
 _ADVICE = "Choose another output.dir, or set train.resume=never to move the old run aside."
 _OVERRIDE = "To resume from its checkpoint anyway, set train.allow_changes=true."
@@ -190,6 +191,7 @@ class RunDir:
         config = self.config
         inputs = [("model.path", config.model.path), ("lora.path", config.lora.path)]
         inputs += [("model.chat_template", config.model.chat_template)]
+        inputs += [("objective.teacher", getattr(config.objective, "teacher", None))]
         inputs += [("data.eval_path", path) for path in paths_in(config.data.eval_path)]
         for key, path in [*inputs, *(("data.path", path) for path in config.data.paths)]:
             if path and any(

@@ -1,5 +1,6 @@
 """The training loop of one rank: resume, train, evaluate, save checkpoints, and export the final model."""
 
+import gc
 import logging
 import math
 import platform
@@ -7,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from xsp.api.discovery.machine import package_version
@@ -18,10 +19,12 @@ from xsp.comm.watchdog import Watchdog
 from xsp.errors import CommError, InputError, StopError, XspError, reporting
 from xsp.formatting import counted
 from xsp.hub.finite import NonFiniteError
+from xsp.objectives.registry import objective_of
+from xsp.run.callbacks import Notify
 from xsp.run.checkpointing import CheckpointManager
 from xsp.run.diagnostics import LOADING, explain_oom
 from xsp.run.disk_space import check_space, checkpoint_bytes
-from xsp.run.evaluation import evaluate_loss
+from xsp.run.evaluation import eval_sampler, evaluate
 from xsp.run.export import export_bytes
 from xsp.run.final import FinalExport
 from xsp.run.job import Job, resolve
@@ -31,7 +34,8 @@ from xsp.run.metrics import Metrics, Report, describe_lora, layout
 from xsp.run.metrics_file import scalars
 from xsp.run.metrics_log import MetricsLog
 from xsp.run.nonfinite import NonFiniteGuard
-from xsp.run.run_dir import PROFILE, RunDir
+from xsp.run.reference import Reference
+from xsp.run.run_dir import PROFILE, REFERENCES, RunDir
 from xsp.run.step import StepRunner
 from xsp.run.trackers.session import Trackers
 from xsp.run.trainable import describe_parameters
@@ -41,11 +45,11 @@ from xsp.train.trainer import Trainer
 _RECORDED_PACKAGES = ("xsp", "numpy", "tokenizers")
 
 
-def run(job: Job, abort: Callable[[str | None], None]) -> None:
+def run(job: Job, abort: Callable[[str | None], None], notify: Notify | None = None) -> None:
     """Run a job on this rank.
 
     All ranks call this function, and only rank 0 prints. The watchdog calls `abort` to end the process from its own
-    thread.
+    thread. If one rank has `notify` all must have it, but only rank 0 calls it.
     """
     mesh = job.join()
     if mesh.rank:
@@ -55,7 +59,7 @@ def run(job: Job, abort: Callable[[str | None], None]) -> None:
     # The trackers close last, so that no other rank has to wait for them.
     with trackers.closing():
         with Watchdog(mesh, job.config.train.timeout, abort).running():
-            _Run(job, mesh, report, trackers).complete()
+            _Run(job, mesh, report, trackers, notify).complete()
         # This is skipped after an error, because closing waits for ranks that may be stuck in a collective.
         mesh.close()
 
@@ -63,7 +67,7 @@ def run(job: Job, abort: Callable[[str | None], None]) -> None:
 class _Run:
     """The state of one rank's run."""
 
-    def __init__(self, job: Job, mesh: Mesh, report: Report, trackers: Trackers) -> None:
+    def __init__(self, job: Job, mesh: Mesh, report: Report, trackers: Trackers, notify: Notify | None) -> None:
         self.job, self.mesh, self.is_rank_0 = job, mesh, mesh.rank == 0
         self.dtype = mesh.backend.choose_dtype(job.config.train.dtype)
         self.config = resolve(job.config, train={"dtype": self.dtype})
@@ -80,7 +84,7 @@ class _Run:
             self.config.output.keep,
             self.metrics_log.flush,
         )
-        self.report, self.trackers = report, trackers
+        self.report, self.trackers, self.notify = report, trackers, notify
         self.stopping = threading.Event()
 
     def complete(self) -> None:
@@ -93,7 +97,8 @@ class _Run:
             saved = self.checkpoint_manager.find(self.config.train.resume, self.report.warn)
             trainer = self._start(saved)
             with self._deferring_sigterm():
-                self._train(trainer, saved.manifest.step if saved else 0)
+                if not self._train(trainer, saved.manifest.step if saved else 0):
+                    return
                 export = FinalExport(
                     trainer, self.job.base_model, self.folder, self.checkpoint_manager, self.report.warn
                 )
@@ -136,7 +141,11 @@ class _Run:
         if saved:
             saved.require(self.model.trained_shapes)
         self.mesh.recorder.enter_scope(LOADING)
-        trainer = self.job.trainer(self.mesh, self.dtype, self.model, saved)
+        references, trainer = self._references(start)
+        if saved or not trainer:
+            del trainer  # Only one model fits on the device.
+            gc.collect()
+            trainer = self.job.trainer(self.mesh, self.dtype, self.model, saved)
         self._record_history(saved, step)
 
         def begin() -> None:
@@ -148,12 +157,34 @@ class _Run:
                 moved = "The results of later steps were" if start else "Starting from step 1. The earlier run was"
                 self.report.say(f"{moved} moved to {previous}")
             if self.is_rank_0:
+                for reference in references:
+                    reference.write(self.folder.path / REFERENCES)
                 self.trackers.start()
 
         # Move an earlier run only after every rank has inspected the folder and loaded its weights.
         self.mesh.barrier()
         run_and_sync_errors(self.mesh, begin)
         return trainer
+
+    def _references(self, start: Path | None) -> tuple[list[Reference], Trainer | None]:
+        """Add the reference's log-probabilities to the job's data. Also return the trainer, if that needed one."""
+        job, trainer = self.job, None
+        if not objective_of(self.config.objective).uses_reference:
+            return [], None
+        references = [Reference.of(job.dataset, self.sampler, job.model_digest)]
+        if job.eval_data:
+            references.append(Reference.of(job.eval_data, eval_sampler(job.eval_data, self.sampler), job.model_digest))
+        for reference in references:
+            if self.config.train.resume != "never":
+                reference.read(
+                    (start.parent.parent if start else self.folder.path) / REFERENCES, self.mesh, self.report.warn
+                )
+            if steps := reference.missing_steps():
+                self.report.say(f"Computing the reference's log-probabilities for {counted(len(steps), 'step')}")
+                trainer = trainer or job.trainer(self.mesh, self.dtype, self.model)
+                reference.compute(trainer, steps)
+        self.job = replace(job, dataset=references[0].attached, eval_data=job.eval_data and references[1].attached)
+        return references, trainer
 
     def _record_history(self, saved: CheckpointReader | None, done: int) -> None:
         """Add this job to the checkpoint's history, for run.json and for the checkpoints to come."""
@@ -168,7 +199,8 @@ class _Run:
             sizes = checkpoint_bytes(self.model), export_bytes(self.job.base_model, self.dtype)
         check_space(self.folder, range(done + 1, self.sampler.steps + 1), start, *sizes, self.report.warn)
 
-    def _train(self, trainer: Trainer, done: int) -> None:
+    def _train(self, trainer: Trainer, done: int) -> bool:
+        """Run the steps after `done`. Return False if a callback has stopped the run."""
         steps, every = self.sampler.steps, self.config.train.eval_every
         step_runner = StepRunner(trainer, self.model, self.job.dataset, self.sampler)
         scheduler = LRScheduler.of(self.config.optim, steps)
@@ -181,12 +213,20 @@ class _Run:
                     metrics, stops = step_runner.run(step, scheduler.lr(step), self.stopping.is_set)
                 metrics = guard.checked(metrics)
                 if self.job.eval_data and (step == steps or (every and step % every == 0 and not stops)):
-                    metrics = replace(metrics, eval_loss=evaluate_loss(trainer, self.job.eval_data, self.sampler))
-                saves = stops or bool(self.config.output.save_every and step % self.config.output.save_every == 0)
+                    found = evaluate(trainer, self.job.eval_data, self.sampler)
+                    metrics = replace(
+                        metrics, eval_loss=found.pop("eval_loss"), objective={**metrics.objective, **found}
+                    )
                 if self.is_rank_0:
                     self._log(metrics)
                     show(metrics)
+                asked = self._tell("on_step", metrics.line)
+                asked |= metrics.eval_loss is not None and self._tell("on_evaluate", metrics.line)
+                saves = (
+                    stops or asked or bool(self.config.output.save_every and step % self.config.output.save_every == 0)
+                )
                 folder = self._save(trainer, step, may_fail=step == steps and not stops) if saves else None
+                asked |= folder is not None and self._tell("on_save", step, folder)
                 if stops:
                     # A launcher may kill the whole job as soon as one rank exits.
                     self.trackers.close(finished=False)
@@ -196,7 +236,18 @@ class _Run:
                         f"Stopped by SIGTERM after step {step:,}. The checkpoint is in {folder}, and {again} resumes "
                         "from it."
                     )
+                if asked and step < steps:
+                    self.report.say(f"Stopped by a callback after step {step:,}. The checkpoint is in {folder}")
+                    return False
         guard.check_end()
+        return True
+
+    def _tell(self, method: str, *arguments: object) -> bool:
+        """Call the callbacks on rank 0, and return on all ranks whether one asks to stop."""
+        if not self.notify:
+            return False
+        self.mesh.recorder.enter_scope(f"the callbacks' {method}")
+        return bool(self.mesh.gather_numbers([self.is_rank_0 and self.notify(method, arguments)]).any())
 
     def _save(self, trainer: Trainer, step: int, *, may_fail: bool) -> Path | None:
         """Save a checkpoint. The last step's may fail, because the export can still keep the weights, or wait."""
@@ -211,8 +262,7 @@ class _Run:
     def _log(self, metrics: Metrics) -> None:
         if not math.isfinite(metrics.eval_loss or 0.0):
             self.report.warn(f"The validation loss after step {metrics.step} is {metrics.eval_loss}.")
-        line = {key: value for key, value in asdict(metrics).items() if value is not None}
-        metadata = self.checkpoint_manager.metadata
+        line, metadata = metrics.line, self.checkpoint_manager.metadata
         self.metrics_log.append(line | {"backend": metadata.backend, "layout": metadata.layout})
         self.trackers.log(scalars(line))
 

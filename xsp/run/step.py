@@ -57,6 +57,7 @@ class StepRunner:
             tokens_per_second=tokens / seconds,
             mfu=self._mfu(packs, targets, seconds),
             expert_load=float(usage[:, 3].max()) or None,
+            objective=self._trainer.metrics,
         )
         return metrics, bool(usage[:, 2].any())
 

@@ -12,9 +12,12 @@ from xsp.hub.peft.adapter import PeftAdapter
 from xsp.hub.peft.vocabulary import AdapterVocabulary
 from xsp.hub.source import ModelSource, customized, locate
 from xsp.nn.freeze import freeze
-from xsp.nn.lora.whole_modules import is_inside, modules_named
+from xsp.nn.lora.whole_modules import is_inside, modules_named, whole_modules
 from xsp.nn.model import Model
+from xsp.nn.score_head import CLASSIFIER, SCORE, with_score_head
+from xsp.objectives.registry import objective_of, with_defaults
 from xsp.run.lora import resolve_lora, with_lora
+from xsp.run.teacher import tokenizer_warnings
 
 _MAX_LISTED = 5
 
@@ -32,15 +35,30 @@ class TrainableModel:
 
     @classmethod
     def of(cls, config: Config) -> "TrainableModel":
+        config = config.model_copy(update={"objective": with_defaults(config.objective)})
         config, source, warnings = _fit_to_adapter(config, locate(config.model.path))
-        base = build_model(source.settings(config.model.overrides))
+        base = build_base(source, config)
         if source.added_tokens or source.chat_template:
             source.tokenizer(base)  # This rejects a family that has its own tokenizer.
         lora, adapter = resolve_lora(config.lora, base, resized=source.is_resized_for(base))
+        if lora.rank and base.new and not is_inside(base.new[0], whole_modules(lora.also_train, base)):
+            lora = lora.model_copy(update={"also_train": (*lora.also_train, SCORE)})
         config = config.model_copy(update={"lora": lora})
         model = with_trainable(base, config)
         warnings += [*_tie_warnings(config, base), *_token_warnings(source, model)]
+        if teacher := objective_of(config.objective).teacher_path:
+            warnings += tokenizer_warnings(teacher, source)
         return cls(config, source, model, adapter, warnings)
+
+
+def build_base(source: ModelSource, config: Config) -> Model:
+    """Build the model without LoRA, with the head that the objective needs."""
+    settings, has_score = source.settings(config.model.overrides), objective_of(config.objective).head == SCORE
+    if CLASSIFIER in str(settings.values.get("architectures")):
+        if not has_score:
+            raise settings.refuse("architectures", "xsp trains a classifier only with objective.name=reward")
+        del settings.values["architectures"]
+    return with_score_head(build_model(settings)) if has_score else build_model(settings)
 
 
 def with_trainable(model: Model, config: Config) -> Model:
@@ -64,7 +82,7 @@ def _fit_to_adapter(config: Config, stored: ModelSource) -> tuple[Config, ModelS
     section, warnings = config.model, []
     if config.lora.path is None:
         return config, customized(stored, section), []
-    needs = AdapterVocabulary.of(config.lora.path, stored, build_model(stored.settings(section.overrides)))
+    needs = AdapterVocabulary.of(config.lora.path, stored, build_base(stored, config))
     if needs.rows:
         tokens = tuple(dict.fromkeys([*needs.tokens.values(), *section.add_tokens]))
         section = section.model_copy(update={"add_tokens": tokens})

@@ -82,6 +82,10 @@ class TextEncoder:
         tokens = [token for name in names for token in self._span_finder(name).traits({}).end_of_turn_tokens]
         return [number for number in map(self.token_id, dict.fromkeys(tokens)) if number is not None]
 
+    @property
+    def has_template(self) -> bool:
+        return any(source for source, _ in self._templates.values())
+
     def token_id(self, text: str) -> int | None:
         """Return the id of the token with exactly this text, or None if there is no such token."""
         number = self._tokenizer.encoder.token_to_id(text)
@@ -129,7 +133,7 @@ class TextEncoder:
     def encode_chat(self, chat: Chat) -> EncodedChat:
         """Return the ids of a chat as the chat template renders it, and labels for the assistant's responses."""
         name = "tool_use" if chat.tools is not None and "tool_use" in self._templates else "default"
-        if chat.is_completion and not chat.tools and not any(source for source, _ in self._templates.values()):
+        if chat.is_completion and not chat.tools and not self.has_template:
             return self._encode_completion(chat)
         text, spans, warnings = self._span_finder(name).find(chat)
         if not is_long(text):
@@ -150,12 +154,10 @@ class TextEncoder:
         return ids, labels
 
     def _encode_completion(self, chat: Chat) -> EncodedChat:
-        """Concatenate a prompt and its completion as TRL does. A token that spans both is trained."""
+        """Concatenate a prompt and its completion as TRL does."""
         *prompts, completion = (message.get("content", "") for message in validated(chat))
         prompt, ids = self.encode(["".join(prompts), "".join((*prompts, completion))])
-        shared = next((at for at, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt) - 1)
-        labels = np.array(ids, np.int32)
-        labels[: shared if is_trained(chat.messages[-1]) else None] = IGNORE
+        labels = labels_after(prompt, ids) if is_trained(chat.messages[-1]) else np.full(len(ids), IGNORE, np.int32)
         return EncodedChat(ids, labels.tolist() if isinstance(ids, list) else compact(labels), self.text_warnings(ids))
 
     def _span_finder(self, name: str) -> AssistantSpans:
@@ -209,6 +211,14 @@ class TextEncoder:
                 "tokenizer_config.json, or eos_token_id in its config.json."
             )
         return eos
+
+
+def labels_after(prompt: Sequence[int], ids: Sequence[int]) -> Rows:
+    """Return labels for the `ids` of a text that starts with an encoded `prompt`. A token that spans both has one."""
+    shared = next((at for at, (a, b) in enumerate(zip(prompt, ids, strict=False)) if a != b), len(prompt) - 1)
+    labels = np.array(ids, np.int32)
+    labels[:shared] = IGNORE
+    return labels
 
 
 def _text_of(template: Path) -> str:

@@ -104,6 +104,7 @@ class DryRun(Listener):
 
     mesh: Mesh
     phases: list[Phase] = field(default_factory=list)
+    teacher_bytes: int = 0
     _usage: Usage = field(default_factory=Usage)
     _trainer: Trainer | None = None
     _current: Phase = field(default_factory=lambda: Phase(LOADING, 0, {}, 0, Work(), [], []))
@@ -121,7 +122,7 @@ class DryRun(Listener):
         self.mesh.recorder.listeners.append(self)
         with self.mesh.backend.device.metered(self._usage):
             self._trainer = Trainer(model, self.mesh, config, dtype, None)
-            self.mesh = self._trainer.mesh
+            self.mesh, self.teacher_bytes = self._trainer.mesh, self._trainer.teacher_bytes
             self._trainer.step(packs, max(sum(pack.target_count for pack in packs), 1), config.optim.lr)
             self.on_scope("")
         self._trainer = None
@@ -145,7 +146,7 @@ class DryRun(Listener):
             self._usage.work.attention_flops += work.flops(self.mesh.index("sp"))
 
     def on_scope(self, place: str) -> None:
-        usage, ended, state = self._usage, self._current, self._trainer.optimizer.sizes() if self._trainer else {}
+        usage, ended, state = self._usage, self._current, self._trainer.sizes() if self._trainer else {}
         before = ended.memory or state
         memory = before | {ACTIVATIONS: max(usage.peak - sum(before.values()), 0)}
         self.phases.append(ended._replace(memory=memory, saved=usage.live - sum(state.values()), work=usage.work))

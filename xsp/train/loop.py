@@ -16,8 +16,10 @@ from xsp.api.transport import Pending
 from xsp.comm.mesh import MeshShard
 from xsp.layout.shard import Ints
 from xsp.nn.flat_weights import FlatWeights
+from xsp.nn.head_outputs import HeadOutputs
 from xsp.nn.model import Block, BlockContext
 
+LossFunction = Callable[[HeadOutputs], Tensor]
 Collect = Callable[[Block], None]
 """A callback that runs as soon as a block's backward pass has written its weight gradients."""
 
@@ -42,7 +44,7 @@ class ActivationPolicy:
 
 
 class LossWeights(NamedTuple):
-    """The factors in the step's loss on one target's cross-entropy and on one document's load-balancing loss."""
+    """The factors in the step's loss on the objective's summed loss and on one document's load-balancing loss."""
 
     target: float = 1.0
     balance: float = 0.0
@@ -64,17 +66,20 @@ class MicrobatchRun:
         loss_weights: LossWeights = LossWeights(),  # noqa: B008
         tokens_per_expert: dict[str, Ints] | None = None,
         frozen: Collection[Block] = (),
+        loss_function: LossFunction | None = None,
+        label: str = "",
     ) -> None:
         self._provider, self._tokens_per_expert, stage = (
             provider,
             {} if tokens_per_expert is None else tokens_per_expert,
             shard.mesh.index("pp"),
         )
-        self._recorder = shard.mesh.recorder
+        self._recorder, self._label = shard.mesh.recorder, label
         # The backward pass of the model's last block follows immediately, so recomputing it would save nothing.
         last = ActivationPolicy(mlp_tile=policy.mlp_tile) if stage == shard.mesh.dims.pp - 1 else policy
         self._runs = [
-            _BlockRun(block, shard, last if block is blocks[-1] else policy, loss_weights) for block in blocks
+            _BlockRun(block, shard, last if block is blocks[-1] else policy, loss_weights, loss_function)
+            for block in blocks
         ]
         self._frozen = sum(block in frozen for block in blocks)
 
@@ -82,7 +87,7 @@ class MicrobatchRun:
         """Return the last block's output. With `no_grad`, nothing is saved for backward."""
         self._frozen = len(self._runs) if no_grad else self._frozen
         for number, (run, following) in enumerate(zip_longest(self._runs, self._runs[1:])):
-            self._recorder.enter_scope(f"{run.block.name} (forward)")
+            self._recorder.enter_scope(f"{self._label}{run.block.name} (forward)")
             with self._provider.unshard(run.block, following.block if following else None) as weights:
                 x = run.forward(weights, x) if number >= self._frozen else run.forward_no_grad(weights, x)
             self._tokens_per_expert |= {
@@ -110,13 +115,21 @@ class MicrobatchRun:
 class _BlockRun:
     """One block's part of a `MicrobatchRun`. Until backward, it holds either the autograd graph or only the input."""
 
-    def __init__(self, block: Block, shard: MeshShard, policy: ActivationPolicy, loss_weights: LossWeights) -> None:
+    def __init__(
+        self,
+        block: Block,
+        shard: MeshShard,
+        policy: ActivationPolicy,
+        loss_weights: LossWeights,
+        loss_function: LossFunction | None,
+    ) -> None:
         self.block, self._shard, self._policy, self._ops = block, shard, policy, shard.mesh.ops
         self.memo = BlockContext(
             keeps_attention=policy.recompute == "keep_attention",
             mlp_tile=policy.mlp_tile,
             balance=loss_weights.balance,
             loss_scale=loss_weights.target,
+            loss_function=loss_function,
         )
         self._reload: Callable[[], Pending[Tensor]] | None = None
         self._input: Pending[Tensor | None] = Pending.ready(None)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xsp.api.kernels import AdamStep
 from xsp.api.ops import Tensor
 from xsp.checkpoint.shards import EXP_AVG, EXP_AVG_SQ, WEIGHT, CheckpointReader
-from xsp.comm.mesh import Mesh
+from xsp.comm.mesh import Mesh, MeshShard
 from xsp.config.schema import Config
 from xsp.errors import InputError
 from xsp.hub.weights.initial import InitialWeights, SliceReader
@@ -20,16 +20,22 @@ from xsp.hub.weights.reader import WeightReader
 from xsp.layout.dims import ParallelDims
 from xsp.layout.pack import Pack
 from xsp.layout.shard import Ints, even_split
+from xsp.nn.head_outputs import HeadOutputs
 from xsp.nn.lora.factors import step_dropout_seed
 from xsp.nn.model import Model
 from xsp.nn.parameter import CheckpointSlice, Parameter, ParamShard
-from xsp.train.loop import ActivationPolicy, LossWeights, MicrobatchRun
+from xsp.objectives.registry import objective_of
+from xsp.train.loop import ActivationPolicy, LossFunction, LossWeights, MicrobatchRun
 from xsp.train.moe_balance import balance_loss_weight, check_balance, expert_load, update_expert_bias
 from xsp.train.optim.bucket import Bucket
 from xsp.train.optim.optimizer import DistributedOptimizer
 from xsp.train.optim.zero import ZeroConfig
 from xsp.train.pipeline.runner import run_stage
+from xsp.train.step_loss import StepLoss, with_default_fields
+from xsp.train.teacher import Teacher, open_teacher
 from xsp.train.weight_gather import gather_full_weights
+
+SLOT = "slot"
 
 
 class StepResult(NamedTuple):
@@ -37,6 +43,13 @@ class StepResult(NamedTuple):
 
     loss: float
     grad_norm: float
+
+
+class Evaluation(NamedTuple):
+    """The sums of the loss and of the objective's metrics over all ranks, by name, and what to divide them by."""
+
+    sums: dict[str, float]
+    denominator: float
 
 
 class Trainer:
@@ -69,6 +82,12 @@ class Trainer:
         if pretrained and not saved:
             _check_ties(model, pretrained, mesh)
         self.mesh = mesh.including(zero_config.groups(model, mesh.dims))
+        self.objective, self._teacher = objective_of(config.objective), None
+        if path := self.objective.teacher_path:
+            self._teacher = Teacher(path, model.vocabulary, self.mesh, dtype, zero_config)
+            self.mesh = self._teacher.mesh
+        self.metrics: dict[str, float] = {}
+        """The objective's metrics in the last step."""
         self._model, self._config, self._blocks = model, config, model.stage(mesh.dims, mesh.index("pp"))
         self.optimizer_steps = saved.manifest.updates if saved else 0
         self.skipped_steps = saved.manifest.skipped if saved else 0
@@ -80,7 +99,7 @@ class Trainer:
     def step(self, micro_batches: Sequence[Pack], total_targets: int, lr: float) -> StepResult:
         """Run one training step. A step with no targets, or with a non-finite loss or gradient, changes nothing."""
         if not total_targets:
-            self._tokens_per_expert = {}
+            self._tokens_per_expert, self.metrics = {}, {}
             return StepResult(0.0, 0.0)
         result = self.forward_backward(micro_batches, total_targets)
         self.update(result, lr)
@@ -107,8 +126,11 @@ class Trainer:
         mesh.recorder.enter_scope("the step's start")
         balance, self._tokens_per_expert = balance_loss_weight(self._config.moe, micro_batches, mesh), {}
         self.optimizer.start_step(len(micro_batches))
-        shards = [replace(pack.shard(mesh), dropout_seed=dropout_seed) for pack in micro_batches]
-        weights = LossWeights(1 / total_targets, balance)
+        loss = StepLoss(self.objective, micro_batches, total_targets, mesh)
+        shards = self._with_teacher(
+            [replace(shard, dropout_seed=dropout_seed) for shard in self._shards(micro_batches)]
+        )
+        weights = LossWeights(1 / loss.denominator, balance)
         start = partial(
             MicrobatchRun,
             self._blocks,
@@ -117,26 +139,73 @@ class Trainer:
             loss_weights=weights,
             tokens_per_expert=self._tokens_per_expert,
             frozen=self._model.frozen_prefix,
+            loss_function=loss,
         )
-        loss = run_stage(shards, start, self.optimizer, weights.target, self._model.width)
+        run_stage(shards, start, self.optimizer, weights.target, self._model.width)
         mesh.recorder.enter_scope("the gradient's norm")
-        partial_sums = ops.report(
-            ops.concat([ops.reshape(x, [1]) for x in (loss, self.optimizer.squared_norm())])
-        ).tolist()
-        summed_loss, squared_norm = mesh.gather_numbers(partial_sums).sum(0).tolist()
-        return StepResult(summed_loss / total_targets, math.sqrt(squared_norm))
+        partial_sums = ops.report(ops.concat([loss.sums, ops.reshape(self.optimizer.squared_norm(), [1])])).tolist()
+        summed_loss, *sums, squared_norm = mesh.gather_numbers(partial_sums).sum(0).tolist()
+        self.metrics = {name: x / loss.denominator for name, x in zip(self.objective.metrics, sums, strict=True)}
+        return StepResult(summed_loss / loss.denominator, math.sqrt(squared_norm))
+
+    def sizes(self) -> dict[str, int]:
+        """Return the bytes of the weights, including a teacher's, of the gradients and of the optimizer state."""
+        sizes = self.optimizer.sizes()
+        return sizes | {"weights": sizes["weights"] + self.teacher_bytes}
+
+    @property
+    def teacher_bytes(self) -> int:
+        return self._teacher.weights.sizes()["weights"] if self._teacher else 0
 
     def expert_load(self) -> float:
         """Return the last step's largest expert load over the mean on this stage, or 0. All ranks must call it."""
         return expert_load(self._tokens_per_expert, self.mesh)
 
-    def evaluate(self, micro_batches: Sequence[Pack]) -> float:
-        """Return the loss summed over the targets of all ranks, without dropout and without gradients."""
-        mesh, policy = self.mesh, ActivationPolicy(mlp_tile=self._config.train.mlp_tile)
-        start = partial(MicrobatchRun, self._blocks, self.optimizer, policy=policy)
-        loss = run_stage([pack.shard(mesh) for pack in micro_batches], start, self.optimizer, None, self._model.width)
+    def evaluate(self, micro_batches: Sequence[Pack], total_targets: int) -> Evaluation:
+        """Compute the objective without dropout and without gradients."""
+        mesh, loss = self.mesh, StepLoss(self.objective, micro_batches, total_targets, self.mesh)
+        self._forward(self._with_teacher(self._shards(micro_batches)), loss)
         mesh.recorder.enter_scope("the validation loss")
-        return float(mesh.gather_numbers([float(mesh.ops.report(loss))]).sum())
+        sums = mesh.gather_numbers(mesh.ops.report(loss.sums).tolist()).sum(0).tolist()
+        return Evaluation(
+            dict(zip(("loss", *self.objective.metrics), sums, strict=True)), self.objective.denominator(loss.counts)
+        )
+
+    def log_probs(self, micro_batches: Sequence[Pack], slots: int) -> NDArray[np.float32]:
+        """Return, on all ranks, the sum of the targets' log-probabilities in each slot. Dropout is off.
+
+        The packs' field `SLOT` assigns each token to one of the `slots`.
+        """
+        mesh, ops = self.mesh, self.mesh.ops
+        found: list[tuple[Ints, Tensor]] = []
+
+        def collect(head: HeadOutputs) -> Tensor:
+            log_probs_T = head.log_probs()
+            if len(head.shard) and not mesh.index("tp"):
+                found.append((head.field(SLOT), log_probs_T))
+            return ops.zeros([], "float32")
+
+        self._forward([pack.shard(mesh) for pack in micro_batches], collect)
+        mesh.recorder.enter_scope("the log-probabilities")
+        own = sum((np.bincount(index, ops.to_numpy(values), slots) for index, values in found), np.zeros(slots))
+        totals = np.array(ops.to_numpy(mesh.world.all_reduce(ops.from_numpy(own.astype(np.float32))).wait()))
+        mesh.gather_numbers([0])  # This tells the watchdog that no collective is still in flight.
+        return totals
+
+    def _shards(self, micro_batches: Sequence[Pack]) -> list[MeshShard]:
+        """Shard the micro-batches, with a default for each optional field of the objective that they lack."""
+        shards, dry = [pack.shard(self.mesh) for pack in micro_batches], not self.mesh.ops.holds_values
+        return [with_default_fields(shard, self.objective, placeholders=dry) for shard in shards]
+
+    def _with_teacher(self, shards: Sequence[MeshShard]) -> Sequence[MeshShard]:
+        if self._teacher:
+            self._teacher.run(shards, ActivationPolicy(mlp_tile=self._config.train.mlp_tile))
+        return shards
+
+    def _forward(self, shards: Sequence[MeshShard], loss_function: LossFunction) -> None:
+        policy = ActivationPolicy(mlp_tile=self._config.train.mlp_tile)
+        start = partial(MicrobatchRun, self._blocks, self.optimizer, policy=policy, loss_function=loss_function)
+        run_stage(shards, start, self.optimizer, None, self._model.width)
 
     def export(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """Yield the full tensors of `Model.trained_shapes`, in the compute dtype or, for a LoRA adapter, in float32.
@@ -176,7 +245,14 @@ def check_layout(model: Model, config: Config, dims: ParallelDims) -> ZeroConfig
     """Reject a layout or a setting with which this model cannot train, and return the ZeRO configuration."""
     model.check(dims)
     check_balance(config.moe, model)
+    check_teacher(config, model, dims)
     return ZeroConfig.of(config.parallel, dims)
+
+
+def check_teacher(config: Config, model: Model, dims: ParallelDims) -> None:
+    """Reject a teacher that cannot be split like the student `model`."""
+    if path := objective_of(config.objective).teacher_path:
+        open_teacher(path, model.vocabulary, dims)
 
 
 def _read_saved(saved: CheckpointReader, kind: str, parameter: Parameter, source: CheckpointSlice) -> NDArray[Any]:

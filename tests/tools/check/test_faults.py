@@ -83,12 +83,12 @@ def test_a_missing_group_is_named_with_the_layer_that_needs_it(check, monkeypatc
 
 
 def test_unsplit_targets_fail_at_the_lm_head(check, monkeypatch):
-    original = blocks.summed_cross_entropy
+    original = blocks.TiledLogits
 
     def unsplit(inputs, matrices, own, shard, *others):
         return original(inputs, matrices, own, replace(shard, sp_ranges=((range(256),),) * 2), *others)
 
-    monkeypatch.setattr(blocks, "summed_cross_entropy", unsplit)
+    monkeypatch.setattr(blocks, "TiledLogits", unsplit)
     problem = only_problem(check("llama", "parallel={sp: 2, pp: 2}"))
     assert problem.startswith("Rank 2 fails at lm_head (forward): lm_head: hidden: axis 'tokens' is 128, expected 256.")
 

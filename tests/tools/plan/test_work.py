@@ -15,8 +15,8 @@ from xsp.api.backend import Usage, Work
 from xsp.config.load import load
 from xsp.layout.dims import ParallelDims
 from xsp.layout.hardware import A100
+from xsp.nn.logits import target_tiles
 from xsp.nn.lora.injection import LoraSpec, apply_lora
-from xsp.nn.loss import target_tiles
 from xsp.tools.dryrun import DryRun, meta_backend
 from xsp.tools.plan import time_model, usage
 from xsp_torch import meter

@@ -143,6 +143,22 @@ def glu(ops: Ops, gate_up_TC: Tensor, spec: GLUSpec) -> Tensor:
     return ops.cast(gate * sigmoid * (up + spec.offset if spec.offset else up), ops.dtype(gate_up_TC))
 
 
+def softplus(ops: Ops, x: Tensor) -> Tensor:
+    """Return log(1 + exp(x)) of a float32 tensor, which is also -logsigmoid(-x)."""
+
+    def forward(x: Tensor) -> tuple[Tensors, Tensors]:
+        above = ops.maximum(x, ops.zeros([], "float32"))
+        return [above + ops.log(ops.exp(x - above * 2.0) + 1.0)], [x]
+
+    return ops.custom_vjp(forward, lambda saved, grads: [grads[0] * ops.sigmoid(saved[0])], x)[0]
+
+
+def is_positive(ops: Ops, x: Tensor) -> Tensor:
+    """Return 1 where a float32 tensor is above 0, and 0 elsewhere. This is for metrics, and has no useful gradient."""
+    above = ops.maximum(x, ops.zeros([], "float32"))
+    return above / (above + 1e-30)
+
+
 def halves(ops: Ops, gate_up_TC: Tensor) -> Tensors:
     """Split a fused projection into its gate and up halves."""
     return ops.split(gate_up_TC, [gate_up_TC.shape[1] // 2] * 2, 1)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -40,7 +40,13 @@ _RANK_PROGRAM = (
 
 
 def run_ranks(
-    world: int, prepare: Callable[[Path], Callable[[], None]], *, saves: bool = False, timeout: float = math.inf
+    world: int,
+    prepare: Callable[[Path], Callable[[], None]],
+    *,
+    saves: bool = False,
+    timeout: float = math.inf,
+    pause: Callable[[float], None] = time.sleep,
+    files: Sequence[int] = (),
 ) -> None:
     """Run `world` ranks until they finish, or raise the `Failure` that stopped them.
 
@@ -52,6 +58,8 @@ def run_ranks(
 
     Set `timeout` to that of the ranks' watchdog, if they have one. The job then also ends if no watchdog can act,
     because all ranks are frozen or still starting.
+
+    `pause` waits or works for some seconds between two polls. The ranks inherit the file descriptors `files`.
     """
     with _recording_signals() as signals, tempfile.TemporaryDirectory(prefix="xsp-") as name, ExitStack() as running:
         folder = Path(name)
@@ -60,8 +68,8 @@ def run_ranks(
         running.callback(_kill_ranks, ranks)
         for rank, cores in enumerate(divide(usable_cores(), world)):
             launch = Launch(rank, world, rank, world, f"file://{folder / 'rendezvous'}")
-            ranks.append(_start(launch, cores, folder))
-        _monitor(ranks, signals, folder, saves, timeout)
+            ranks.append(_start(launch, cores, folder, files))
+        _monitor(ranks, signals, folder, saves, timeout, pause)
 
 
 @contextmanager
@@ -85,7 +93,7 @@ def _runs_on_cpu() -> bool:
     return chosen or not any(map(machine.count_devices, ("nvidia", "davinci")))
 
 
-def _start(launch: Launch, cores: CoreAllocation, folder: Path) -> _Process:
+def _start(launch: Launch, cores: CoreAllocation, folder: Path, files: Sequence[int]) -> _Process:
     loopback = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
     environment = {
         "OMP_NUM_THREADS": str(cores.threads),
@@ -101,10 +109,12 @@ def _start(launch: Launch, cores: CoreAllocation, folder: Path) -> _Process:
     command = [sys.executable, "-c", _RANK_PROGRAM, str(folder), str(launch.rank)]
     with cores.inherited():
         # In its own session, a rank does not receive Ctrl-C, and can be killed together with its children.
-        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True, pass_fds=files)
 
 
-def _monitor(ranks: list[_Process], signals: list[int], folder: Path, saves: bool, timeout: float) -> None:
+def _monitor(
+    ranks: list[_Process], signals: list[int], folder: Path, saves: bool, timeout: float, pause: Callable[[float], None]
+) -> None:
     """Wait until all ranks have succeeded. Raise a `Failure` if one fails, all stall, or a signal stops the job."""
     forwarded, deadline, timer = 0, math.inf, IdleTimer()
     while True:
@@ -117,7 +127,7 @@ def _monitor(ranks: list[_Process], signals: list[int], folder: Path, saves: boo
         statuses = [process.poll() for process in ranks]
         if all(status == 0 for status in statuses):
             return
-        time.sleep(_POLL_SECONDS)
+        pause(_POLL_SECONDS)
         if forwarded and -signal.SIGTERM in statuses:  # The rank had not started training, so nothing was saved.
             raise Failure.stopped_by(signal.SIGTERM)
         if any(statuses) and len(signals) == forwarded:

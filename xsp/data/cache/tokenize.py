@@ -1,7 +1,7 @@
 """Tokenize a dataset into the cache. The cache key consists of the files' contents and the tokenizer's fingerprint.
 
 The body of a cache entry has the id and the target of each token, in file order, followed by a table with one row per
-document.
+document, and by the columns of the objective's fields.
 """
 
 import sys
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xsp.data.cache.columns import Column, ColumnWriter
 from xsp.data.cache.store import CacheEntry, Write, entry_name, open_or_create
 from xsp.data.encode import TABLE, Encoder, RecordEncoder
 from xsp.data.formats.records import RecordLocation, Row, fields_read
@@ -70,8 +71,15 @@ class TokenizedDocuments:
 
     def pairs(self, starts: Ints, lengths: Ints) -> Tokens:
         """Return the (id, target) pair of each token in these ranges."""
-        parts = map(self.entry.read, (starts * _PAIR_BYTES).tolist(), (lengths * _PAIR_BYTES).tolist())
-        return np.frombuffer(bytearray().join(parts), np.int32).reshape(int(lengths.sum()), 2)
+        return np.frombuffer(self.rows(starts, lengths, 0, _PAIR_BYTES), np.int32).reshape(int(lengths.sum()), 2)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {name: Column(*column) for name, column in self.entry.metadata["columns"].items()}
+
+    def rows(self, starts: Ints, lengths: Ints, offset: int, size: int) -> bytearray:
+        """Read ranges of an array that starts at the byte `offset` and has `size` bytes per token."""
+        return bytearray().join(map(self.entry.read, (offset + starts * size).tolist(), (lengths * size).tolist()))
 
 
 class _NeedsTokenizer(Exception):
@@ -124,7 +132,7 @@ def _write(
 ) -> dict[str, Any]:
     table, counts, warnings, tokens, empty_count = array("q"), [0] * len(files), RecordWarnings(), 0, 0
     offsets = [0, *accumulate(sum(size for size, _, _ in state or ()) for state in states)]
-    wanted = fields_read(encoder.data.columns)
+    wanted = fields_read(encoder.data.columns, encoder.objective)
 
     def rows(progress: Callable[[int], None]) -> Iterator[tuple[int, Row]]:
         for index, (file, state, offset) in enumerate(zip(files, states, offsets, strict=False)):
@@ -137,18 +145,28 @@ def _write(
     with (
         _progress_bar(offsets[-1]) as progress,
         closing(encode_batches(_batches(islice(rows(progress), limit), files), encoder)) as batches,
+        ColumnWriter(encoder.objective.fields) as writer,
     ):
         for index, batch in batches:
-            for pairs in batch.pairs:
+            for number, pairs in enumerate(batch.pairs):
                 write(pairs)
+                if number in batch.columns:
+                    writer.add(tokens, batch.columns[number])
                 tokens += len(pairs) // _PAIR_BYTES
             table.extend(batch.table)
             counts[index] += len(batch.pairs)
             empty_count += batch.empty_count
             warnings.merge(batch.warnings, index)
-    write(memoryview(table))
+        write(memoryview(table))
+        columns = writer.finish(tokens, tokens * _PAIR_BYTES + len(table) * table.itemsize, write)
     file_ends = list(accumulate(counts))
-    return {"tokens": tokens, "empty_count": empty_count, "file_ends": file_ends, "warnings": warnings.to_json()}
+    return {
+        "tokens": tokens,
+        "empty_count": empty_count,
+        "file_ends": file_ends,
+        "warnings": warnings.to_json(),
+        "columns": columns,
+    }
 
 
 def _batches(rows: Iterator[tuple[int, Row]], files: Sequence[RecordFile]) -> Iterator[Batch]:
@@ -172,7 +190,7 @@ def _size(value: Any) -> int:
     """Estimate the number of characters or ids in a value."""
     if isinstance(value, dict):
         return sum(map(_size, value.values()))
-    if isinstance(value, list) and value and not isinstance(value[0], int):
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return sum(map(_size, value))
     return _VALUE_SIZE + (len(value) if isinstance(value, str | list) else 0)
 

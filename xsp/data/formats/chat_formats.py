@@ -35,16 +35,22 @@ def chat_field(record: RecordFields) -> str | None:
     return prompts[0] if prompts and record.present(RESPONSES) else next(iter(lists), None)
 
 
-def chat_of(record: RecordFields, field: str) -> Chat | str:
-    """Return the record's chat, or its text if it is pretraining data in the form of a chat."""
+def chat_of(record: RecordFields, field: str, response: str | None = None) -> Chat | str:
+    """Return the record's chat, or its text if it is pretraining data in the form of a chat.
+
+    For one side of a pair, `response` names the field that follows `field`, or is `field` itself.
+    """
     is_completion = False
-    if field in TURN_LISTS:
+    if response and field not in PROMPTS:
+        asked = [] if field == response else _as_prompt(_turns(record, field))
+        messages = _prompt_once(asked, answer_of(record, response)) if asked else answer_of(record, response)
+    elif field in TURN_LISTS:
         messages = _turns(record, field)
         if (text := _pretraining_text(messages, field)) is not None:
             check_characters(field, text)
             return text
     else:
-        response = _response_field(record, field)
+        response = response or _response_field(record, field)
         messages = _exchanges(record, field, response)
         is_completion = (field, response) == ("prompt", "completion") and _is_plain(record)
     if messages and not any(map(is_generated, messages)):
@@ -56,6 +62,25 @@ def chat_of(record: RecordFields, field: str) -> Chat | str:
     # Only in the format of transformers does an empty list of tools differ from no tools.
     tools = tools if field == "messages" else tools or None
     return Chat(messages, tools, arguments, is_completion and len(messages) == 2 and not tools)
+
+
+def has_turns(record: RecordFields, field: str) -> bool:
+    """Return whether a field is a turn or a list of turns, and not text."""
+    value = record.values[field] if field == "instruction" else parsed_if_json(record.values[field])
+    return _is_turns([value] if isinstance(value, dict) else value)
+
+
+def answer_of(record: RecordFields, field: str) -> list[Message]:
+    """Return the messages of a field that has turns, or else the assistant's message with its text."""
+    if not has_turns(record, field):
+        return [{"role": "assistant", "content": record.string(field)}]
+    turns = parsed_if_json(record.take(field))
+    return messages_of([turns] if isinstance(turns, dict) else turns, field, record)
+
+
+def _as_prompt(messages: list[Message]) -> list[Message]:
+    """Mask the responses in a prompt. As in TRL, only the completion is trained."""
+    return [message | {"loss": False} if is_generated(message) else message for message in messages]
 
 
 def _turns(record: RecordFields, field: str) -> list[Message]:
@@ -91,10 +116,10 @@ def _response_field(record: RecordFields, prompt: str) -> str:
 def _exchanges(record: RecordFields, prompt: str, response: str) -> list[Message]:
     """Return the messages of a record that has a prompt, a response and perhaps a history."""
     history, answer = _history(record), record.values[response]
+    if response not in RESPONSES:  # A pair has only its last response as targets, and a CSV file has its turns as JSON.
+        history, answer = _as_prompt(history), parsed_if_json(answer)
     if turns := _prompt_turns(record, prompt):
-        # As in TRL, only the completion is trained, even if the prompt includes earlier responses.
-        asked = [turn | {"loss": False} if is_generated(turn) else turn for turn in messages_of(turns, prompt, record)]
-        answer = parsed_if_json(answer)
+        asked, answer = _as_prompt(messages_of(turns, prompt, record)), parsed_if_json(answer)
     else:
         asked = [{"role": "user", "content": _prompt_text(record, prompt)}]
     if not _is_turns(turns := [answer] if isinstance(answer, dict) else answer):

@@ -1,7 +1,8 @@
 """Convert the turns of a chat, as other projects store them, to the messages that a chat template expects.
 
 A converted message has one of OpenAI's roles, a string as its content if it has any, `tool_calls` in OpenAI's shape,
-and `"loss": False` if it is an untrained response. ChatGLM3's roles and fields pass through unchanged.
+`"loss": False` if it is an untrained response, and `TURN_WEIGHT` if it has a weight other than 0 and 1. ChatGLM3's
+roles and fields pass through unchanged.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,9 @@ _ROLES = {
 }
 _QUESTIONS, _ANSWERS = ("input", "human", "user"), ("output", "assistant", "gpt", "bot")
 """The keys of a turn that holds a whole exchange, as in XTuner's and ms-swift's `conversation`."""
-_WEIGHTS = ("loss", "weight", "loss_scale", "loss_weight", "loss_mask", "output_with_loss", "train")
+TURN_WEIGHT = "loss_weight"
+_NUMERIC = ("weight", "loss_scale", TURN_WEIGHT)
+_WEIGHTS = ("loss", *_NUMERIC, "loss_mask", "output_with_loss", "train")
 _PASSED = frozenset(
     (
         *("role", "content", "name", "tool_calls", "tool_call_id", "tool_plan", "tool_responses"),
@@ -158,11 +161,14 @@ class _Converter:
                 self._record.warnings.append(_PROMPT_WEIGHT)
         elif False in flags.values():
             turn["loss"] = False
-        elif invalid := next((key for key, flag in flags.items() if flag is None), None):
-            raise InputError(
-                f"{invalid!r} must be true or false, or 1 or 0, because xsp cannot weight a response, but it is "
-                f"{preview(weights[invalid])}. To ignore it, set data.columns.{self.field}.{invalid}=null."
-            )
+        else:
+            for key in (key for key, flag in flags.items() if flag is None):
+                if key not in _NUMERIC or type(weights[key]) not in (int, float) or not 0 < weights[key] < 1e30:
+                    raise InputError(
+                        f"{key!r} must be true or false, or {'a number from 0 up' if key in _NUMERIC else '1 or 0'}, "
+                        f"but it is {preview(weights[key])}. To ignore it, set data.columns.{self.field}.{key}=null."
+                    )
+                turn[TURN_WEIGHT] = turn.get(TURN_WEIGHT, 1.0) * weights[key]
 
     def _add_calls(self, turn: dict[str, Any]) -> None:
         """Add a turn that consists of tool calls. It joins the assistant's text or calls that directly precede it."""
@@ -172,9 +178,10 @@ class _Converter:
             self.messages.append(turn | {"content": text} | ({"tool_calls": calls} if calls else {}))
             return
         # As in ms-swift, the first of several calls decides whether they are trained.
-        if ("loss" in turn) != ("loss" in last) and ("loss" in turn or "tool_calls" not in last):
+        own, earlier = (0.0 if "loss" in each else each.get(TURN_WEIGHT, 1.0) for each in (turn, last))
+        if own != earlier and (own != 1 or "tool_calls" not in last):
             raise InputError(
-                "the tool call and the message before it form one response, but 'loss' or a weight excludes only one "
+                "the tool call and the message before it form one response, but 'loss' or a weight applies to only one "
                 "of them. xsp trains or masks a response as a whole."
             )
         calls = last.get("tool_calls", []) + calls

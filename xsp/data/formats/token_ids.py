@@ -3,6 +3,7 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
+from xsp.data.formats.objective_fields import StoredFields, for_span
 from xsp.data.formats.record_fields import RecordFields, preview
 from xsp.errors import InputError
 from xsp.layout.shard import IGNORE
@@ -11,17 +12,45 @@ LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "loss_scale", "
 _LENGTHS, _OFFSETS = ("seq_lengths", "seq_lens"), ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q")
 TOKEN_FIELDS = ("input_ids", "labels", *LOSS_MASKS, "attention_mask", "position_ids", *_LENGTHS, *_OFFSETS)
 
+PROMPT_IDS, _COMPLETION_IDS = ("prompt_ids", "prompt_input_ids"), ("completion_ids", "response_ids")
+_COMPLETION_MASKS = ("completion_mask", "response_mask", "loss_mask")
+ROLLOUT_FIELDS = (*PROMPT_IDS, *_COMPLETION_IDS, *_COMPLETION_MASKS)
+
 Document = tuple[list[int], list[int] | None]
 """Token ids, and their unshifted labels if the record has any."""
 
 
-def token_documents(record: RecordFields) -> list[Document]:
-    """Return the documents of a record that has `input_ids`, without padding."""
-    ids = _integers(record, "input_ids")
-    labels = _labels(record, ids)
+def completion_document(prompt: list[int], completion: list[int]) -> Document:
+    return prompt + completion, [IGNORE] * len(prompt) + completion
+
+
+def is_rollout(record: RecordFields) -> bool:
+    return "input_ids" not in record and bool(record.present(PROMPT_IDS) and record.present(_COMPLETION_IDS))
+
+
+def rollout_document(record: RecordFields, stored: StoredFields) -> tuple[Document, StoredFields]:
+    """Return the document of a record that has the ids of a prompt and of a completion, and its fields."""
+    names = [record.present(group)[0] for group in (PROMPT_IDS, _COMPLETION_IDS)]
+    prompt, completion = (integers(record, name) for name in names)
+    labels = completion
+    for name in record.present(_COMPLETION_MASKS):
+        mask = integers(record, name, (int, bool, float))
+        if len(mask) != len(completion) or set(mask) - {0, 1}:
+            raise record.invalid(
+                name, f"0 or 1 for each of the {len(completion)} tokens of {record.source(names[1])!r}"
+            )
+        labels = [label if wanted else IGNORE for label, wanted in zip(labels, mask, strict=True)]
+    fields = for_span(stored, len(completion), range(len(completion)), len(prompt))
+    return (prompt + completion, [IGNORE] * len(prompt) + labels), fields
+
+
+def token_documents(record: RecordFields, stored: StoredFields) -> list[tuple[Document, StoredFields]]:
+    """Return the documents of a record that has `input_ids`, without padding, each with its part of the fields."""
+    ids = integers(record, "input_ids")
+    labels = _labels(record, ids, stored)
     segments = _segments(record, len(ids))
     if not segments:
-        return [([], None)]
+        return [(([], None), {})]
     cuts = _stated_bounds(record, len(ids), segments[0][0], segments[-1][1])
     positions = _per_token(record, "position_ids", len(ids)) if record.filled(["position_ids"]) else None
     spans: list[tuple[int, int]] = []
@@ -29,25 +58,35 @@ def token_documents(record: RecordFields) -> list[Document]:
         inner = {cut for cut in cuts if start < cut < end}.union(_restarts(positions, start, end) if positions else ())
         spans += pairwise([start, *sorted(inner), end])
     if spans == [(0, len(ids))]:
-        return [(ids, labels)]
+        return [((ids, labels), stored)]
     # A document of one token has no target. LLaMA-Factory's padding looks like many of them: its positions are all 0.
     spans = [(start, end) for start, end in spans if end - start > 1] or spans[:1]
-    return [(ids[start:end], labels and labels[start:end]) for start, end in spans]
+    for source, values in stored.values():
+        if len(spans) > 1 and values.ndim and len(values) != len(ids):
+            raise InputError(f"{source!r} needs an entry for each of the {len(ids):,} tokens of a packed record.")
+    return [((ids[a:b], labels and labels[a:b]), for_span(stored, len(ids), range(a, b))) for a, b in spans]
 
 
-def _labels(record: RecordFields, ids: list[int]) -> list[int] | None:
+def _labels(record: RecordFields, ids: list[int], stored: StoredFields) -> list[int] | None:
     """Return the labels, with every token that a mask excludes set to -100."""
     labels = _per_token(record, "labels", len(ids), " Labels are unshifted.") if "labels" in record else None
-    for name in record.present(LOSS_MASKS):
+    for name in masks_of(record, stored):
         mask = _per_token(record, name, len(ids), kinds=(int, bool, float))
         if invalid := set(mask) - {0, 1}:
             raise InputError(
-                f"{record.source(name)!r} contains {preview(min(invalid))}, but xsp cannot weight tokens: each value "
-                f"must be 0 or 1. To ignore the field, set {record.how_to_ignore(name)}."
+                f"{record.source(name)!r} contains {preview(min(invalid))}, but each value of a mask must be 0 or 1. "
+                "With objective.name=sft or distill, one of 'loss_weights' and 'loss_scale' may have other values. "
+                f"To ignore the field, set {record.how_to_ignore(name)}."
             )
         if 0 in mask:
             labels = [label if wanted else IGNORE for label, wanted in zip(labels or ids, mask, strict=True)]
     return labels
+
+
+def masks_of(record: RecordFields, stored: StoredFields) -> list[str]:
+    """Return the record's loss masks, without the one that the objective reads as weights."""
+    taken = {field.source for field in stored.values()}
+    return [name for name in record.present(LOSS_MASKS) if record.source(name) not in taken]
 
 
 def _segments(record: RecordFields, length: int) -> list[tuple[int, int]]:
@@ -72,7 +111,7 @@ def _stated_bounds(record: RecordFields, length: int, start: int, end: int) -> l
     cuts: list[int] = []
     for name in record.filled(_LENGTHS + _OFFSETS):
         single = record.structure(name)
-        values = [single] if type(single) is int else _integers(record, name)
+        values = [single] if type(single) is int else integers(record, name)
         offsets = [0, *(accumulate(values) if name in _LENGTHS else values)]
         if offsets != sorted(offsets) or offsets[-1] not in (length, end - start):
             expected = "lengths that add up to" if name in _LENGTHS else "offsets that rise to"
@@ -95,7 +134,7 @@ def _restarts(positions: list[int], start: int, end: int) -> list[int]:
 def _per_token(
     record: RecordFields, name: str, length: int, hint: str = "", kinds: tuple[type, ...] = (int,)
 ) -> list[Any]:
-    values = _integers(record, name, kinds)
+    values = integers(record, name, kinds)
     if len(values) != length:
         raise InputError(
             f"{record.source('input_ids')!r} has {length} entries and {record.source(name)!r} has {len(values)}.{hint}"
@@ -103,7 +142,7 @@ def _per_token(
     return values
 
 
-def _integers(record: RecordFields, name: str, kinds: tuple[type, ...] = (int,)) -> list[Any]:
+def integers(record: RecordFields, name: str, kinds: tuple[type, ...] = (int,)) -> list[Any]:
     values = record.structure(name)
     if not isinstance(values, list):
         raise record.invalid(name, "a list of integers")

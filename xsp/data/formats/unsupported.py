@@ -10,7 +10,7 @@ _PAIRS = (
     *("preferred_output", "non_preferred_output", "preferred_completion", "non_preferred_completion"),
 )
 _PURPOSES = {
-    **dict.fromkeys(_PAIRS, "preference data for DPO or a reward model"),
+    **dict.fromkeys(_PAIRS, "preference data for objective.name=dpo or reward"),
     **dict.fromkeys(("positive_messages", "negative_messages"), "data for an embedding model or a reranker"),
 }
 _VERDICTS = ("kto_tag", "label")
@@ -21,8 +21,7 @@ def reject_unsupported(record: RecordFields) -> None:
     """Raise InputError if the record is meant for another objective, or needs more than text."""
     if UNSUPPORTED_FIELDS.isdisjoint(record.values):
         return
-    for name in record.filled(MEDIA):
-        raise media_error(repr(record.source(name)), record.how_to_ignore(name))
+    reject_media(record)
     _reject_pairs(record)
     if "completions" in record and "labels" in record:
         raise InputError(
@@ -31,6 +30,11 @@ def reject_unsupported(record: RecordFields) -> None:
         )
     if "shift_labels" in record and "labels" not in record:
         raise InputError("xsp cannot use 'shift_labels'. Save unshifted 'labels', which line up with 'input_ids'.")
+
+
+def reject_media(record: RecordFields) -> None:
+    for name in record.filled(MEDIA):
+        raise media_error(repr(record.source(name)), record.how_to_ignore(name))
 
 
 def reject_bad_response(record: RecordFields, chat_field: str | None) -> None:

@@ -58,9 +58,9 @@ def pack_documents(documents: DocumentLengths, data: DataConfig, seed: int, sele
     lengths = documents.lengths if selected is None else documents.lengths * selected
     _check_overlong(documents, lengths, data)
     kept = kept_lengths(lengths, data)
-    _check_not_empty(documents, lengths, kept, data)
-    pieces = _arrange(documents.lengths, kept, data, seed)
-    return Packing(pieces, kept, _summary(documents, lengths, kept, pieces, data.seq_len))
+    check_not_empty(documents, lengths, kept, data)
+    pieces = arrange(documents.lengths, kept, data, seed)
+    return Packing(pieces, kept, summary(documents, lengths, kept, pieces, data.seq_len))
 
 
 def no_target_error(data: DataConfig, *, labels: bool) -> InputError:
@@ -79,7 +79,7 @@ def kept_lengths(lengths: Ints, data: DataConfig) -> Ints:
     return lengths if kept is None else np.where(lengths > data.seq_len, kept, lengths)
 
 
-def _arrange(lengths: Ints, kept: Ints, data: DataConfig, seed: int) -> PackIndex:
+def arrange(lengths: Ints, kept: Ints, data: DataConfig, seed: int) -> PackIndex:
     """Pack the first `kept` tokens of each document, as `data.packing` specifies."""
     starts, edges = _packing_order(lengths, kept, seed if data.shuffle else None)
     if data.packing == "stream":
@@ -136,7 +136,7 @@ def _check_overlong(documents: DocumentLengths, lengths: Ints, data: DataConfig)
     )
 
 
-def _check_not_empty(documents: DocumentLengths, lengths: Ints, kept: Ints, data: DataConfig) -> None:
+def check_not_empty(documents: DocumentLengths, lengths: Ints, kept: Ints, data: DataConfig) -> None:
     if not len(kept):
         cause = "every record is empty" if documents.empty_count else "the file is empty"
         raise InputError(f"{data.name}: {cause}, so there is nothing to train on.")
@@ -149,7 +149,9 @@ def _check_not_empty(documents: DocumentLengths, lengths: Ints, kept: Ints, data
         )
 
 
-def _summary(documents: DocumentLengths, lengths: Ints, kept: Ints, pieces: PackIndex, seq_len: int) -> str:
+def summary(
+    documents: DocumentLengths, lengths: Ints, kept: Ints, pieces: PackIndex, seq_len: int, noun: str = "document"
+) -> str:
     tokens, packs = int(kept.sum()), pieces.pack_count
     split = np.searchsorted(cumulative(documents.lengths), np.sort(pieces.starts[pieces.continues]), side="right")
     changes = {
@@ -161,6 +163,6 @@ def _summary(documents: DocumentLengths, lengths: Ints, kept: Ints, pieces: Pack
     count = int(np.count_nonzero(lengths)) + documents.empty_count
     changed = ", ".join(f"{count:,} {change}" for change, count in changes.items() if count) or "none split or dropped"
     return (
-        f"{counted(count, 'document')} ({changed}), {counted(tokens, 'token')}, "
+        f"{counted(count, noun)} ({changed}), {counted(tokens, 'token')}, "
         f"{counted(packs, 'pack')} of up to {seq_len:,} ({tokens / (packs * seq_len):.1%} full)"
     )

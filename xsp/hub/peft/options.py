@@ -13,6 +13,7 @@ from xsp.hub.source import ModelSource
 from xsp.nn.lora.injection import LoraSpec
 from xsp.nn.model import Model
 from xsp.nn.router import Router
+from xsp.nn.score_head import SCORE
 
 MERGE_ADVICE = "Merge the adapter with PEFT, and set model.path to the result"
 
@@ -29,7 +30,7 @@ _UNDERSTOOD = {
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
 }
 _HARMLESS: Mapping[str, tuple[object, ...]] = {
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
     "bias": ("none",),
     # Other initializations change the base model's weights, or freeze a factor.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),
@@ -90,6 +91,8 @@ def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
     rslora, saved = options.flag("use_rslora", False), options.get("modules_to_save", [])
     if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
         raise options.refuse("modules_to_save", "it must be a list of module names")
+    if options.get("task_type") == "SEQ_CLS":  # PEFT adds both names that a classifier's head may have.
+        saved = [name for name in dict.fromkeys([*saved, SCORE]) if name != "classifier"]
     return AdapterOptions(written, rslora, tuple(saved), options.flag("ensure_weight_tying", False))
 
 
@@ -129,7 +132,7 @@ def options_of(
         whole["ensure_weight_tying"] = True
     return whole | {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if model.head.name == SCORE else "CAUSAL_LM",
         "base_model_name_or_path": base and (repository.name if repository else str(base.config_file.parent)),
         "revision": repository.revision if repository else None,
         "r": lora.rank,

@@ -48,7 +48,8 @@ class InitialWeights:
 
     def _reader(self, name: str, role: Role) -> SliceReader | None:
         in_adapter = role is Role.ADAPTER or (self.adapter and name in self.adapter.shapes)
-        return self.adapter if in_adapter else self.pretrained
+        is_new = name in self.model.new and not (self.pretrained and name in self.pretrained.shapes)
+        return self.adapter if in_adapter else None if is_new else self.pretrained
 
     @cached_property
     def _parts(self) -> dict[str, list[tuple[Parameter, CheckpointSlice]]]:

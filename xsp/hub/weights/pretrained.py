@@ -27,11 +27,9 @@ class PretrainedWeights(WeightReader):
             self._add(name, (plain := byte_range(view)) or view.info)
             if not plain:
                 self._views[name] = view
-        embedding, head = model.tables
-        if (
-            head in model.shapes and source.ties_embeddings(model) and embedding in self.tensors
-        ):  # An override unties them.
-            self.tensors.setdefault(head, self.tensors[embedding])
+        embedding, head = model.tables[0], model.tables[-1]
+        if head in model.shapes and source.ties_embeddings(model) and embedding in self.tensors:
+            self.tensors.setdefault(head, self.tensors[embedding])  # An override unties them.
         self._stored, self.shapes = self.tensors, {name: tensor.shape for name, tensor in self.tensors.items()}
         for name in model.tables if source.is_resized_for(model) else ():
             if self.shapes.get(name) == (source.vocabulary, model.width):
@@ -43,9 +41,8 @@ class PretrainedWeights(WeightReader):
         """The untrained tensors that an export copies unchanged."""
         self.passthrough_fp8 = {name: self.shapes[name] for name in passing if name in self.quantized}
         """The shapes of the untrained FP8 tensors. An export has no scales, so it dequantizes them."""
-        self.check(
-            {**model.shapes, **self.passthrough_fp8}, lambda name: model.is_ignored(name) or name in self.passthrough
-        )
+        wanted = {name: shape for name, shape in model.shapes.items() if name in self.tensors or name not in model.new}
+        self.check(wanted | self.passthrough_fp8, lambda name: model.is_ignored(name) or name in self.passthrough)
 
     def copyable(self, names: Iterable[str]) -> dict[str, TensorInfo]:
         """Return the named tensors whose bytes an export can copy: all but quantized, resized and stacked ones."""

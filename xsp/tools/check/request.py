@@ -1,6 +1,6 @@
 """Validation of a job's arguments for `xsp check` and `xsp plan`, which collects all errors and not only the first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -20,7 +20,9 @@ from xsp.hub.source import ModelSource
 from xsp.io.cache import expanded
 from xsp.layout.dims import ParallelDims
 from xsp.layout.pack import Pack, pack
+from xsp.layout.shard import even_split
 from xsp.nn.model import Model
+from xsp.objectives.registry import objective_of
 from xsp.run.data import DataPreparer, eval_config, with_validation
 from xsp.run.job import check_profile, dims_of
 from xsp.run.run_dir import unwritable
@@ -30,6 +32,7 @@ from xsp.tools.check.target import Target
 from xsp.tools.dryrun import DryRun, MicrobatchWithPeers, PeakMemory
 from xsp.train.moe_balance import check_balance
 from xsp.train.optim.zero import ZeroConfig
+from xsp.train.trainer import check_teacher
 
 T = TypeVar("T")
 _ABSENT = "absent"
@@ -72,7 +75,7 @@ class CheckRequest:
         dataset, seq_len = self.dataset, self.config.data.seq_len
         per_dp_rank = [self.sampler.micro_batches(step, index) for index in range(self.dims.dp)]
         tokens = dataset.token_counts if dataset else np.full(self.sampler.pack_count, seq_len)
-        full = pack([{"input_ids": np.zeros(0 if dataset else seq_len, np.int64)}])
+        full = _placeholder([] if dataset else self._full_lengths)
         packs: list[Pack] = []
         for concurrent in zip(*per_dp_rank, strict=True):
             own = Pack.join([dataset[n] if dataset else full for n in concurrent[self.dims.index("dp", rank)]])
@@ -81,17 +84,25 @@ class CheckRequest:
             )
         return packs
 
+    @property
+    def _full_lengths(self) -> list[int]:
+        """The lengths of the documents in a pack of one example."""
+        size = objective_of(self.config.objective).group_size
+        return [max(len(part), 1) for (part,) in even_split(self.config.data.seq_len, size)]
+
     def largest_micro_batch(self) -> Pack:
         """Return the worst case for memory: a micro-batch of copies of the longest pack, with no label ignored."""
         dataset = self.dataset
-        lengths = (
-            np.diff(dataset[int(dataset.token_counts.argmax())].cu_seqlens) if dataset else [self.config.data.seq_len]
-        )
-        return Pack.join([pack({"input_ids": np.zeros(n, np.int64)} for n in lengths)] * self.sampler.micro_batch)
+        lengths = np.diff(dataset[int(dataset.token_counts.argmax())].cu_seqlens) if dataset else self._full_lengths
+        return Pack.join([_placeholder(lengths)] * self.sampler.micro_batch)
 
     def dry_run(self, rank: int) -> DryRun:
         """Return a dry run of `rank` that has not been run yet."""
         return DryRun.of(self.target.meta_backend(), self.dims, rank)
+
+
+def _placeholder(lengths: Iterable[int]) -> Pack:
+    return pack({"input_ids": np.zeros(length, np.int64)} for length in lengths)
 
 
 @dataclass
@@ -142,6 +153,7 @@ def validate(
     found.warnings += trainable.warnings
     for degrees in [dims] if dims else _single_axis_layouts(config):
         found.attempt(partial(model.check, degrees))
+        found.attempt(partial(check_teacher, config, model, degrees))
     if suggestion := _valid_degrees(config.parallel, world, model):
         found.problems[-1] += f"\n{suggestion}"
     found.attempt(partial(check_balance, config.moe, model))
@@ -183,8 +195,9 @@ def _training(preparer: DataPreparer, found: Findings) -> PreparedData | None:
     data = preparer.config.data
     if data.path != _ABSENT and not absent(data):
         return preparer.training()
+    example = "pair" if preparer.objective.pairs else "document"
     cause = "data.path is not set" if data.path == _ABSENT else f"There is no data at {' or '.join(absent(data))}"
-    found.warnings.append(f"{cause}, so the dry run assumes full packs of one document with {data.seq_len:,} tokens.")
+    found.warnings.append(f"{cause}, so the dry run assumes full packs of one {example} with {data.seq_len:,} tokens.")
     if data.seq_len > (positions := preparer.positions or data.seq_len):
         found.warnings.append(
             f"data.seq_len is {data.seq_len:,}, more than the model's context length of {positions:,}."

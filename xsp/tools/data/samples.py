@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xsp.config.schema import DataConfig
 from xsp.data.cache.tokenize import TokenizedDocuments
 from xsp.data.encode import Encoder, RecordEncoder
 from xsp.data.megatron.index import IndexedDataset
-from xsp.data.packing.packing import held_out, kept_lengths
+from xsp.data.packing.examples import kept_in_examples
+from xsp.data.packing.packing import held_out
 from xsp.data.prepare import datasets_of, open_documents
 from xsp.errors import InputError
 from xsp.layout.shard import IGNORE, Ints
@@ -51,15 +51,19 @@ class Sample:
 
 
 def first_samples(preparer: DataPreparer, count: int) -> Iterator[Sample]:
-    """Yield the first `count` documents of each dataset, in file order, without reading the rest of the files."""
-    encoder = RecordEncoder(preparer.config.data, preparer.vocabulary, preparer.tokenizer)
+    """Yield the first `count` documents or pairs of each dataset, without reading the rest of the files."""
+    encoder = RecordEncoder(preparer.config.data, preparer.vocabulary, preparer.tokenizer, preparer.objective)
+    size = preparer.objective.group_size
     for data in datasets_of(preparer.config.data) if count else ():
         with open_documents(data, encoder, limit=count) as documents:
             decode, held = _decoder(preparer.tokenizer), held_out(documents, data)
-            for number, (start, stop) in enumerate(pairwise([0, *documents.lengths[:count].cumsum().tolist()])):
+            lengths = documents.lengths[: count * size]
+            kept = kept_in_examples(lengths, size, data).tolist()
+            for number, (start, stop) in enumerate(pairwise([0, *lengths.cumsum().tolist()])):
                 ids, targets = _tokens(documents, start, stop)
                 is_held = held is not None and bool(held[number])
-                yield _sample(documents.location(number), ids, targets, data, decode, is_held)
+                side = (", chosen", ", rejected")[number % 2] if size == 2 else ""
+                yield _sample(documents.location(number) + side, ids, targets, kept[number], decode, is_held)
 
 
 def _tokens(documents: TokenizedDocuments | IndexedDataset, start: int, stop: int) -> tuple[Ints, Ints]:
@@ -70,8 +74,7 @@ def _tokens(documents: TokenizedDocuments | IndexedDataset, start: int, stop: in
     return ids, targets
 
 
-def _sample(location: str, ids: Ints, targets: Ints, data: DataConfig, decode: Decoder, is_held: bool) -> Sample:
-    kept = int(kept_lengths(np.array([len(ids)]), data)[0])
+def _sample(location: str, ids: Ints, targets: Ints, kept: int, decode: Decoder, is_held: bool) -> Sample:
     trained = np.append(False, targets[:-1] != IGNORE) & (np.arange(len(ids)) < (0 if is_held else kept))
     edges = [0, *(np.flatnonzero(trained[1:] != trained[:-1]) + 1).tolist(), len(ids)]
     segments = [Segment(_text_of(ids, start, stop, decode), bool(trained[start])) for start, stop in pairwise(edges)]

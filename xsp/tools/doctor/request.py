@@ -12,7 +12,6 @@ from xsp.comm.mesh import Channel
 from xsp.config.load import load_leniently
 from xsp.config.schema import Config
 from xsp.errors import InputError, raise_problems
-from xsp.families import build_model
 from xsp.hub.config.hf_config import HFConfig
 from xsp.hub.source import ModelSource
 from xsp.launch import Launch
@@ -20,7 +19,7 @@ from xsp.layout.dims import DP_SP, GroupSpec, ParallelDims
 from xsp.layout.pack import Pack, pack
 from xsp.nn.model import Model
 from xsp.run.job import Job, dims_of, ranks_to_run
-from xsp.run.trainable import TrainableModel, with_trainable
+from xsp.run.trainable import TrainableModel, build_base, with_trainable
 from xsp.tools.doctor import installed
 from xsp.train.optim.zero import ZeroConfig
 from xsp.train.trainer import check_layout
@@ -64,7 +63,9 @@ class DoctorRequest:
         packs = tuple(Pack.join([job.dataset[number] for number in numbers]) for numbers in first_batches)
         return replace(
             request,
-            config=config.model_copy(update={"model": job.config.model, "lora": job.config.lora}),
+            config=config.model_copy(
+                update={"model": job.config.model, "lora": job.config.lora, "objective": job.config.objective}
+            ),
             source=job.source,
             packs=packs,
         )
@@ -76,7 +77,8 @@ class DoctorRequest:
 
     @property
     def model(self) -> Model:
-        return with_trainable(build_model(self.settings), self.config)
+        assert self.source is not None
+        return with_trainable(build_base(self.source, self.config), self.config)
 
     def groups(self) -> list[tuple[Channel, GroupSpec]]:
         """Return the process groups for ZeRO and the weights, which a mesh does not create by default."""

@@ -17,6 +17,7 @@ from xsp.layout.pack import Pack
 from xsp.nn.model import Block, BlockContext
 from xsp.nn.parameter import ParamShard, Weights
 from xsp.run.job import Job
+from xsp.run.reference import Reference
 from xsp.tools.parity import probe_points
 from xsp.tools.parity.inputs import chosen_steps
 from xsp.tools.parity.probe_points import GRADIENT, OUTPUT, START, UPDATE, ProbePoint
@@ -69,12 +70,16 @@ class _Measurement:
         self._tokens = int(job.dataset.token_counts[self._order.packs(self._steps[0])].sum())
         self._stages = self._model.stages(mesh.dims)
         self._partials: dict[ProbePoint, Sketch] = {}
-        self._observing, self._width = True, 0
+        self._observing, self._width = False, 0
         blocks = self._model.blocks
         embedding, *layers = [
             _ObservedBlock(block, following, self._add_activation) for block, following in pairwise(blocks)
         ]
         self._trainer = job.trainer(mesh, dtype, replace(self._model, embedding=embedding, layers=layers))
+        if self._trainer.objective.uses_reference:
+            reference = Reference.of(job.dataset, self._order, job.model_digest)
+            reference.compute(self._trainer, self._steps)
+            self._job = replace(job, dataset=reference.attached)
 
     def run(self) -> dict[ProbePoint, NDArray[np.float32]]:
         self._add_frozen()

@@ -18,6 +18,7 @@ _CAUSES = {
     "lora": "LoRA (lora.rank, alpha, targets and dropout, whose masks depend on train.seed)",
     "trained": "the weights that are trained (model.freeze and lora.also_train)",
     "moe": "MoE load balancing (moe.*)",
+    "objective": "the objective (objective.*, and the weights of a teacher and its student)",
     "packs": "the packs (the data, data.*, train.seed, and train.global_batch, whose default depends on dp)",
     "optimizer": "the optimizer (optim.lr, betas, eps, clip and weight_decay)",
 }
@@ -38,6 +39,8 @@ def hashes(job: Job) -> dict[str, str]:
         for pack in (job.dataset[number] for number in order.packs(step)):
             for values in (pack.cu_seqlens, pack.input_ids, pack.targets):
                 packs.update(values.astype("<i8").tobytes())
+            for name in sorted(pack.extras):
+                packs.update(pack.extras[name].astype("<f4").tobytes())
         packs.update(b"step")
     optim = job.config.optim
     lora, moe = job.config.lora, job.config.moe.model_dump(exclude_defaults=True)
@@ -47,6 +50,8 @@ def hashes(job: Job) -> dict[str, str]:
         "lora": lora.rank and [lora.rank, lora.alpha, dropout, job.base_model.model.adapted],
         "moe": moe,
     }
+    if (objective := job.config.objective.model_dump()) != {"name": "sft"}:
+        optional["objective"] = objective | {"teacher": objective.get("teacher") and job.model_digest}
     if lora.also_train or job.config.model.freeze:
         optional["trained"] = sorted(job.base_model.model.trained_shapes)
     return {name: _hash(value) for name, value in optional.items() if value} | {

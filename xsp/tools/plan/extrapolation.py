@@ -17,6 +17,7 @@ from xsp.tools.check.request import CheckRequest
 from xsp.tools.dryrun import DryRun, Phase
 from xsp.tools.plan import time_model
 from xsp.train.optim.zero import ZeroConfig
+from xsp.train.teacher import TEACHER_SCOPE
 
 Kinds = Mapping[Block, Block]
 """Maps each block of a model to its kind: the first block with the same type, parameter shapes and attention shapes."""
@@ -73,6 +74,8 @@ class ModelCosts(NamedTuple):
     """The seconds of the optimizer step per byte of reduced gradient."""
     last_transient: int = 0
     """The peak bytes of the last layer, whose backward pass overlaps with the reduction of the LM head's gradient."""
+    teacher: BlockCost = BlockCost(0)
+    """The cost of a whole teacher. `saved` is the size of its weights."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,15 @@ class Extrapolation:
         peak = max(map(transient, (phases[LOADING], norm, update))) - sum(grad_bytes)
         update_seconds = time_model.compute_seconds(time_model.slowest_rank_work(norm, update), hardware)
         update_seconds += self._comm_seconds(update.collectives)
-        return ModelCosts(costs, peak, update_seconds / max(sum(grad_bytes), 1), transients[truncated.blocks[-2]])
+        teaching = [phase for phase in dry_run.phases if phase.place.startswith(TEACHER_SCOPE)]
+        compute_seconds = sum(
+            time_model.compute_seconds(time_model.slowest_rank_work(phase), hardware) for phase in teaching
+        )
+        seconds = self._seconds(compute_seconds, [entry for phase in teaching for entry in phase.collectives])
+        teacher = BlockCost(dry_run.teacher_bytes, max(map(transient, teaching), default=0), compute_seconds, *seconds)
+        return ModelCosts(
+            costs, peak, update_seconds / max(sum(grad_bytes), 1), transients[truncated.blocks[-2]], teacher
+        )
 
     def memory(self, costs: ModelCosts | None = None) -> list[int]:
         """Return each stage's peak bytes. Without `costs`, only weights, gradients and optimizer state count."""
@@ -136,6 +147,8 @@ class Extrapolation:
                     live -= 0 if later else state.accumulated_grad
                     peak = max(peak, live + cost.transient + states[0].in_flight_grad * (later and block is blocks[-1]))
                     live += cost.saved
+            if costs:
+                peak = max(peak, costs.teacher.transient) + costs.teacher.saved // len(self._stages)
             peaks.append(peak + sum(state.persistent for state in states))
         return peaks
 
@@ -150,7 +163,7 @@ class Extrapolation:
         per_batch, per_step = [], []
         for blocks in self._stages:
             own = [costs.blocks[self.kinds[block]] for block in blocks]
-            per_batch.append(send_recv + sum(cost.seconds for cost in own))
+            per_batch.append(send_recv + sum(cost.seconds for cost in own) + costs.teacher.seconds / dims.pp)
             grad_bytes = sum(state.reduced_grad for state in self._states_of(blocks))
             per_step.append(sum(cost.step_seconds for cost in own) + costs.update * grad_bytes)
         return sum(per_batch) + (request.micro_batches - 1) * max(per_batch) + max(per_step)

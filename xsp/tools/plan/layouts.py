@@ -9,6 +9,7 @@ from xsp.layout.dims import ParallelDims
 from xsp.run.job import dims_of, resolve
 from xsp.tools.check.request import CheckRequest
 from xsp.tools.check.target import USABLE_FRACTION
+from xsp.train.trainer import check_teacher
 
 _MLP_TILE = 8192
 
@@ -71,6 +72,7 @@ def memory_budget(request: CheckRequest) -> float:
 def _allows(request: CheckRequest, dims: ParallelDims) -> bool:
     try:
         request.model.check(dims)
+        check_teacher(request.config, request.model, dims)
     except InputError:
         return False
     return True

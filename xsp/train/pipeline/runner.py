@@ -16,16 +16,16 @@ def run_stage(
     optimizer: DistributedOptimizer,
     loss_scale: float | None,
     width: int,
-) -> Tensor:
-    """Run a step's micro-batches, and return this rank's partial sum of the loss.
+) -> None:
+    """Run a step's micro-batches.
 
     The gradient of `loss_scale * loss` accumulates in the optimizer. If `loss_scale` is None, only the forward pass
     runs. Every stage has each micro-batch's tokens and targets, so the stages send only activations and their
     gradients, of shape [tokens, width].
     """
     mesh, ops = shards[0].mesh, shards[0].mesh.ops
-    stage, loss = mesh.index("pp"), ops.zeros([], "float32")
-    seed, last = loss + (loss_scale or 0.0), stage == mesh.dims.pp - 1
+    stage = mesh.index("pp")
+    seed, last = ops.zeros([], "float32") + (loss_scale or 0.0), stage == mesh.dims.pp - 1
     runs: dict[int, MicrobatchRun] = {}
     received: dict[int, Tensor] = {}
     to_send: dict[int, Tensor] = {}
@@ -39,8 +39,6 @@ def run_stage(
             case Forward(batch):
                 runs[batch] = start(shards[batch])
                 to_send[NEXT] = runs[batch].forward(received.pop(PREV, None), no_grad=loss_scale is None)
-                if last:
-                    loss = loss + to_send.pop(NEXT)
             case Backward(batch):
                 collect = partial(optimizer.accumulate_grads, last=batch == len(shards) - 1)
                 to_send[PREV] = runs.pop(batch).backward(seed if last else received.pop(NEXT), collect)
@@ -50,7 +48,6 @@ def run_stage(
                 x = _send_recv(x, side, 0 if receive is None else len(shards[receive]), shards[0])
                 if receive is not None:
                     received[side] = x
-    return loss
 
 
 def _send_recv(x: Tensor, side: int, rows: int, shard: MeshShard) -> Tensor:

@@ -1,0 +1,61 @@
+"""Records that a program passes in memory, as documents and as one step's micro-batches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xsp.data.encode import RecordEncoder
+from xsp.data.formats.records import RecordLocation
+from xsp.data.packing import bins
+from xsp.errors import InputError
+from xsp.layout.pack import Pack
+
+Records = Iterable[Mapping[str, Any]]
+_NAME = "The batch"
+
+
+def documents_of(records: Records, encoder: RecordEncoder) -> tuple[list[Pack], list[str]]:
+    """Return a pack for each document of the records, and the warnings about them."""
+    rows = [(RecordLocation(0, number), _plain(record)) for number, record in enumerate(records, 1)]
+    if not rows or not all(isinstance(record, dict) for _, record in rows):
+        raise InputError("A batch must be a list of one or more records, each of which is a dict.")
+    batch, fields = encoder(_NAME, rows), encoder.objective.fields
+    if batch.empty_count:
+        raise InputError(f"{_NAME} has an empty record.")
+    used, documents = {name for columns in batch.columns.values() for name in columns}, []
+    for number, pairs in enumerate(batch.pairs):
+        ids, targets = np.frombuffer(pairs, np.int32).reshape(-1, 2).T.astype(np.int64)
+        extras = {name: fields[name].filled(len(ids)) for name in sorted(used)} | batch.columns.get(number, {})
+        documents.append(Pack(ids, targets, np.array([0, len(ids)]), extras))
+    return documents, list(batch.warnings.messages([_NAME.lower()]))
+
+
+def with_field(documents: Sequence[Pack], name: str, values: Iterable[Any]) -> list[Pack]:
+    return [replace(each, extras={**each.extras, name: rows}) for each, rows in zip(documents, values, strict=True)]
+
+
+def micro_batches_of(documents: Sequence[Pack], group_size: int, capacity: int, dp: int, dp_index: int) -> list[Pack]:
+    """Pack the documents in order, and return one dp rank's packs. All ranks get the same number."""
+    lengths = np.array(list(map(len, documents))).reshape(-1, group_size).sum(1).tolist()
+    if max(lengths) > capacity:
+        raise InputError(
+            f"{_NAME} has an example of {max(lengths):,} tokens, but data.seq_len times train.micro_batch is "
+            f"{capacity:,}."
+        )
+    # Smaller packs keep all dp ranks busy on a small batch.
+    packs = list(bins.in_order(lengths, min(capacity, sum(lengths) // dp + max(lengths))))
+    return [
+        Pack.join([document for n in members for document in documents[n * group_size : (n + 1) * group_size]])
+        for members in [*packs, *[[]] * (-len(packs) % dp)][dp_index::dp]
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """Convert the arrays and tensors in a record to lists, as a file would have them."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) in (int, float) else _plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
