@@ -49,7 +49,7 @@ test-packaging: setup ## Install xsp from git, from wheelhouses, and with its ol
 
 test-layouts: setup ## Run every family under every layout and option
 	XSP_TEST_EXHAUSTIVE=1 $(BIN)/python -m pytest --timeout=0 tests/models/test_layouts.py \
-		tests/models/test_family_layouts.py tests/models/test_family_configs.py
+		tests/models/test_family_layouts.py tests/models/test_family_configs.py tests/objectives/test_losses.py
 
 test-random: setup ## Run 200 jobs with random layouts, families and options
 	XSP_TEST_DRAWS=$${XSP_TEST_DRAWS:-0:200} $(BIN)/python -m pytest tests/models/test_random_layouts.py

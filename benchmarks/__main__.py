@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import (
     balance,
     delta,
+    dpo,
     machine,
     memory,
     planning,
@@ -28,6 +29,7 @@ _BENCHMARKS = {
     "even": step_time.even,
     "frameworks": step_time.frameworks,
     "delta": delta.delta,
+    "dpo": dpo.dpo,
     "traffic": traffic.traffic,
     "balance": balance.balance,
     "planning": planning.planning,

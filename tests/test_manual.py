@@ -11,6 +11,7 @@ from tests.support.pages import CHECKOUT
 from xsp.commands.main import app
 from xsp.config import keys
 from xsp.config.compat import options
+from xsp.objectives.registry import OBJECTIVES
 from xsp.testing.command import app as suite
 
 PAGES = sorted([*CHECKOUT.glob("README*.md"), *CHECKOUT.glob("docs/*.md"), CHECKOUT / "benchmarks/README.md"])
@@ -29,6 +30,11 @@ AFTER_SLURM = {"JOB_ID", "STEP_ID", "RESTART_COUNT", "SRUN_COMM_PORT"}
 """The source adds the prefix SLURM_ to these names."""
 VALUES = {"MS_SCHED"}
 """Strings that look like variable names, but are values."""
+OBJECTIVE_KEYS = {
+    f"objective.{key}"
+    for name in ("sft", "dpo", "reward", "distill", "policy")
+    for key in OBJECTIVES.load(name).model_fields
+}
 
 every_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.relative_to(CHECKOUT).as_posix())
 
@@ -152,7 +158,14 @@ def test_every_command_that_is_shown_has_real_flags_and_keys(path):
     text = read(path).replace("\\\n", " ")
     for command, arguments in re.findall(rf"(?:\bxsp|-m) ({'|'.join(COMMANDS)}) ([^`#\n]*)", text):
         assert {flag for flag in flags_in(arguments) if not options.named(flag)} <= flags_of(command), arguments
-        assert set(re.findall(r"(?<![\w.])(\w+\.\w+)=", arguments)) <= set(keys.FIELDS), arguments
+        assert set(re.findall(r"(?<![\w.])(\w+\.\w+)=", arguments)) <= {*keys.FIELDS, *OBJECTIVE_KEYS}, arguments
+
+
+def test_the_page_on_objectives_lists_exactly_their_keys():
+    assert {name for name in first_column(page("objectives")) if name.startswith("objective.")} == {
+        "objective.name",
+        *OBJECTIVE_KEYS,
+    }
 
 
 def test_every_quoted_error_is_in_the_source():

@@ -56,6 +56,14 @@ def test_the_readmes_commands_run(clone):
     assert (clone / "runs/xsp/final/model.safetensors").is_file()
 
 
+@pytest.mark.long
+def test_the_manuals_dpo_run_learns_its_pairs(tmp_path):
+    (tmp_path / "examples").symlink_to(CHECKOUT / "examples")
+    succeed(["bash", "-c", f"PATH={Path(sys.executable).parent} {commands('docs/objectives.md')[0]}"], cwd=tmp_path)
+    lines = read_metrics(tmp_path / "runs/dpo")
+    assert min(line["rewards/accuracies"] for line in lines[len(lines) // 2 :]) > 0.9
+
+
 @pytest.mark.slow
 def test_the_first_run_goes_from_chats_to_generated_text(clone):
     for command in commands("docs/first-run.md"):

@@ -175,7 +175,7 @@ def test_chats_whose_answer_is_in_another_field_are_counted_and_can_be_mapped(tr
     ("record", "message"),
     [
         ({"messages": CHAT, "label": False}, "'label' .*KTO"),
-        ({"conversations": spoken(("human", ASK)), "chosen": ANSWER, "rejected": ANSWER}, "'chosen' .*DPO"),
+        ({"conversations": spoken(("human", ASK)), "chosen": ANSWER, "rejected": ANSWER}, "'chosen' .*dpo"),
         ({"messages": CHAT, "images": ["lock.jpg"]}, "only on text, and 'images'"),
     ],
 )

@@ -9,8 +9,10 @@ from importlib import import_module
 from unittest import mock
 
 import pytest
+import torch
 
 from tests.commands.jobs import XSP, read_metrics, succeed, write_records
+from tests.conftest import BACKENDS
 from tests.support import layouts, reference
 from tests.support.equal import assert_close
 from tests.support.jobs import documents
@@ -50,12 +52,12 @@ def model():
     )
 
 
-def train(site, model, folder, backend):
+def train(site, model, folder, backend, *settings, records=DOCUMENTS):
     """Run `xsp train` on two ranks, and return the run folder."""
-    write_records(folder / "data.jsonl", DOCUMENTS)
+    write_records(folder / "data.jsonl", records)
     job = [f"model.path={model}", f"data.path={folder / 'data.jsonl'}", "parallel.sp=2", "train.dtype=float32"]
     job += [f"train.steps={STEPS}", f"optim.lr={RATE}", f"optim.eps={EPS}", "optim.schedule=constant", "optim.warmup=0"]
-    command = [*XSP, "train", *job, f"output.dir={folder / 'run'}"]
+    command = [*XSP, "train", *job, *settings, f"output.dir={folder / 'run'}"]
     assert backend in succeed(command, XSP_BACKEND=backend, PYTHONPATH=os.pathsep.join(site)).stdout
     return folder / "run"
 
@@ -95,6 +97,20 @@ def test_the_model_trains_as_in_transformers_which_loads_the_export(trained, mod
     results, weights = reference.train(model, [[[DOCUMENTS]]] * STEPS, RATE, eps=EPS)
     assert losses(trained["torch-cpu"]) == pytest.approx([loss for loss, _ in results], rel=1e-5)
     assert_close(exported(trained["torch-cpu"]), weights)
+
+
+def test_the_objective_has_the_loss_and_the_gradient_norm_of_its_definition(site, model, tmp_path):
+    records = [document | {"importance": weight} for document, weight in zip(DOCUMENTS, (1, 3, 0.5), strict=True)]
+    run = train(site, model, tmp_path, BACKENDS[-1], "objective={name: focal, gamma: 3}", records=records)
+    plain, terms = reference.load(model), []
+    for record in records:
+        ids = torch.tensor(record["input_ids"])
+        log_probs = plain(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])
+        terms.append(-log_probs * (1 - log_probs.exp()) ** 3 * record["importance"])
+    (loss := torch.cat(terms).mean()).backward()
+    norm, first = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1), read_metrics(run)[0]
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    assert first["cross_entropy"] == pytest.approx(reference.backward(plain, DOCUMENTS), rel=1e-5)
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""The programs in examples/python, and the one in docs/transformers.md."""
+"""The programs in examples/python, and those in the manual."""
 
 import math
 import re
@@ -78,6 +78,21 @@ def test_the_dpo_example_starts_at_ln_2_and_learns(clone):
     first, second, third = losses_of("dpo", cwd=clone)
     assert first == pytest.approx(math.log(2), abs=1e-6)
     assert first > second > third
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_reward_of_the_grpo_example_rises():
+    printed = succeed([sys.executable, EXAMPLES / "grpo.py"]).stdout
+    first, *_, last = map(float, re.findall(r"reward (\S+)", printed))
+    assert last > first + 0.1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("code", blocks("docs/trainer.md", "python"), ids=["fit", "Trainer"])
+def test_the_manuals_programs_for_the_trainer_run(tmp_path, code):
+    (tmp_path / "examples").symlink_to(EXAMPLES.parent)
+    assert "step" in succeed([sys.executable, "-c", code], cwd=tmp_path).stdout
 
 
 PAIR = [document["input_ids"] for document in documents(10, 6, 3)]

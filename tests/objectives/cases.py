@@ -102,3 +102,15 @@ def first_steps(mesh, cases):
             )
         found.append((metrics, jobs.as_stored(inner.mesh, inner.gradients())))
     return found
+
+
+def drive(mesh, config, layout, folder):
+    """Score, step, score again, stream and save. Then step with this trainer, and with one resumed under dp 2."""
+    trainer = trainer_on(mesh, config, layout)
+    before = trainer.log_probs(ROLLOUTS)
+    trainer.step(ROLLOUTS)
+    after, weights = trainer.log_probs(ROLLOUTS), dict(trainer.weights())
+    trainer.export(folder / "export")
+    resume = f"train.resume={trainer.save(folder / 'saved')}"
+    steps = [[each.step(ROLLOUTS) for _ in range(2)][1] for each in (trainer, trainer_on(mesh, config, resume))]
+    return before, after, weights, steps

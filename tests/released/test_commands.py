@@ -90,7 +90,7 @@ def test_both_entry_point_groups_are_still_searched(tmp_path, monkeypatch):
     config = {"model_type": "glm4", "num_hidden_layers": 1, "num_attention_heads": 2, **sizes}
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(HERE.parents[1] / "examples/extend")
+    monkeypatch.syspath_prepend(HERE / "examples/extend")
 
     assert json_of("check", *JOB[1:], f"model.path={tmp_path / 'config.json'}", "data.seq_len=32")["ok"]
     monkeypatch.setenv("XSP_BACKEND", "acme")

@@ -1,4 +1,4 @@
-# Names that docs/extending.md has offered since the release, in the notation of python.yaml.
+# Names that the manual has offered since the release, in the notation of python.yaml.
 xsp.api.fused:
   - Fused(operator, run, unsupported_reason=...)
   - Table
@@ -12,3 +12,14 @@ xsp.api.ops:Ops:
   - matmul_into(self, target, a, b, *, transpose_a=False, transpose_b=False, alpha=1.0, add=False)
 xsp.api.transport:Communicator:
   - send_recv(self, x, send, receive)
+xsp:
+  - fit(config, *overrides, callbacks=())
+  - Callback
+  - Trainer(config, *overrides)
+xsp.objectives:
+  - Field(default=None, width=None, aliases=(), per='any')
+  - HeadOutputs
+  - LossTerms(loss, scope, metrics=...)
+  - Objective
+  - Scope
+  - StepCounts

@@ -455,6 +455,13 @@ _WITH_A_KEY = [
         swift="router_aux_loss_coef",
         paddle="router_aux_loss_coef",
     ),
+    *_row("objective.name", "Use sft for pt and sft, reward for rm, or dpo.", llama="stage", paddle="stage"),
+    *_row(
+        "objective.name",
+        "Set it to dpo, and set objective.beta and objective.loss.",
+        llama="pref_beta pref_loss",
+        veomni="dpo_config.*",
+    ),
     *_row("moe.bias_rate", megatron="moe_router_bias_update_rate", paddle="moe_router_bias_update_rate"),
     *_row("output.dir", hf="output_dir", veomni="output_dir", megatron="save", xtuner="work_dir", paddle="output_dir"),
     *_row(
@@ -491,10 +498,9 @@ _WITH_A_KEY = [
 _WITHOUT_A_KEY = [
     *_row(
         None,
-        "xsp trains only on the next-token loss, and tells text from chats by the records.",
-        llama="stage pref_beta pref_loss",
-        veomni="data_type dpo_config.*",
-        paddle="stage dataset_type train_dataset_type eval_dataset_type",
+        "xsp tells text from chats by the records.",
+        veomni="data_type",
+        paddle="dataset_type train_dataset_type eval_dataset_type",
     ),
     *_row(
         None,

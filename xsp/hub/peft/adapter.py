@@ -114,7 +114,7 @@ def open_adapter(path: str, model: Model, *, resized: bool = False) -> PeftAdapt
     not in `modules_to_save`.
     """
     name, config, file = locate_adapter(path)
-    options, weights = read_options(read_json_object(config), str(config)), WeightReader([file], name)
+    options, weights = read_options(read_json_object(config), str(config), model), WeightReader([file], name)
     # PEFT ignores a name that matches nothing, such as the `score` that some trainers always add.
     saved = tuple(wanted for wanted, modules in modules_named(options.modules_to_save, model).items() if modules)
     keys = assign_keys(weights, model, whole_modules(saved, model), name, resized=resized)

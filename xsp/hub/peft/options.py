@@ -30,7 +30,6 @@ _UNDERSTOOD = {
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
 }
 _HARMLESS: Mapping[str, tuple[object, ...]] = {
-    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
     "bias": ("none",),
     # Other initializations change the base model's weights, or freeze a factor.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),
@@ -65,15 +64,16 @@ class AdapterOptions(NamedTuple):
         return alpha * math.sqrt(rank) if self.rslora else alpha
 
 
-def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
+def read_options(values: Mapping[str, Any], origin: str, model: Model) -> AdapterOptions:
     """Validate the content of an adapter_config.json."""
     options = HFConfig(values, origin)
     if options.get("peft_type") != "LORA":
         raise options.refuse("peft_type", 'xsp reads only "LORA"')
+    harmless = {**_HARMLESS, "task_type": ("CAUSAL_LM", _task_type(model))}
     unsupported = [
         f"{name} is {json.dumps(value, ensure_ascii=False)[:100]}"
         for name, value in values.items()
-        if name not in _UNDERSTOOD and value and value not in _HARMLESS.get(name, ())
+        if name not in _UNDERSTOOD and value and value not in harmless.get(name, ())
     ]
     if unsupported:
         raise InputError(
@@ -94,6 +94,10 @@ def read_options(values: Mapping[str, Any], origin: str) -> AdapterOptions:
     if options.get("task_type") == "SEQ_CLS":  # PEFT adds both names that a classifier's head may have.
         saved = [name for name in dict.fromkeys([*saved, SCORE]) if name != "classifier"]
     return AdapterOptions(written, rslora, tuple(saved), options.flag("ensure_weight_tying", False))
+
+
+def _task_type(model: Model) -> str:
+    return "SEQ_CLS" if model.head.name == SCORE else "CAUSAL_LM"
 
 
 def _patterns(options: HFConfig, name: str) -> HFConfig:
@@ -132,7 +136,7 @@ def options_of(
         whole["ensure_weight_tying"] = True
     return whole | {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if model.head.name == SCORE else "CAUSAL_LM",
+        "task_type": _task_type(model),
         "base_model_name_or_path": base and (repository.name if repository else str(base.config_file.parent)),
         "revision": repository.revision if repository else None,
         "r": lora.rank,

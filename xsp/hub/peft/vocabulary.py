@@ -33,7 +33,7 @@ class AdapterVocabulary:
     @classmethod
     def of(cls, path: str, source: ModelSource, model: Model) -> "AdapterVocabulary":
         name, config, file = locate_adapter(path)
-        options, weights = read_options(read_json_object(config), str(config)), WeightReader([file], name)
+        options, weights = read_options(read_json_object(config), str(config), model), WeightReader([file], name)
         tables = [weights.shapes[key] for key, own in base_tensors(weights, model).items() if own in model.tables]
         saved = {module for modules in modules_named(options.modules_to_save, model).values() for module in modules}
         untied = not options.keeps_ties and any(is_inside(own, saved) for pair in model.tied.items() for own in pair)

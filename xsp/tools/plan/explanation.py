@@ -24,7 +24,7 @@ _MAX_SAMPLED_PACKS = 2000
 
 
 @dataclass(frozen=True)
-class StepCounts:
+class RunLength:
     """The length of the run, of an epoch and of the warm-up. A value is None if it depends on data that is missing."""
 
     steps: int | None
@@ -32,7 +32,7 @@ class StepCounts:
     warmup_steps: int | None
 
     @classmethod
-    def of(cls, request: CheckRequest) -> "StepCounts":
+    def of(cls, request: CheckRequest) -> "RunLength":
         sampler, optim = request.sampler, request.config.optim
         known = bool(request.dataset or request.config.train.steps)
         return cls(
@@ -147,7 +147,7 @@ def _plan_names(plan: Plan) -> tuple[str, str]:
 class Explanation:
     """Everything that `xsp plan` reports on one layout."""
 
-    steps: StepCounts
+    steps: RunLength
     data: DataStats | None
     split: SequenceSplit
     memory: StepMemory
@@ -175,7 +175,7 @@ def explain(request: CheckRequest, found: Findings) -> ExplainedJob | None:
     if not dry_runs or not found.peak:
         return None
     explanation = Explanation(
-        StepCounts.of(request),
+        RunLength.of(request),
         DataStats.of(request),
         SequenceSplit.of(request, step, dry_runs.values()),
         StepMemory.of(request, dry_runs),
