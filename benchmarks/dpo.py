@@ -1,5 +1,6 @@
 """The `dpo` benchmark: the time and the memory of a DPO step, beside TRL's `DPOTrainer`."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -15,6 +16,7 @@ from benchmarks.measurement import Result
 from benchmarks.options import Options
 from benchmarks.workers import start_workers
 from xsp.errors import XspError
+from xsp.launch import Launch
 
 _TOKENS, _LR = 2048, 1e-6
 Pairs = list[dict[str, list[int]]]
@@ -83,6 +85,8 @@ def _trl(precomputes: bool, model: str, pairs: Pairs, checkpointing: bool) -> _E
     from transformers import PrinterCallback
     from trl import DPOConfig, DPOTrainer
 
+    for name in Launch().environment():  # accelerate would otherwise start a process group for this one rank.
+        os.environ.pop(name, None)
     ends: list[float] = []
     reference: list[float] = []
 
@@ -104,7 +108,7 @@ def _trl(precomputes: bool, model: str, pairs: Pairs, checkpointing: bool) -> _E
             folder,
             use_cpu=True,
             bf16=True,
-            gradient_checkpointing=checkpointing,
+            activation_checkpointing=checkpointing,
             precompute_ref_log_probs=precomputes,
             max_length=None,
             per_device_train_batch_size=1,
