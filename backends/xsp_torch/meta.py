@@ -1,5 +1,6 @@
 """The backend for dry runs. It runs one rank of any job on meta tensors, without memory for data or other ranks."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -59,8 +60,21 @@ class _MetaDevice(TorchDevice):
     def offload(self, x: Tensor) -> Callable[[], Pending[Tensor]]:
         if not self.accelerator:
             return super().offload(x)
-        shape, dtype = x.shape, x.dtype
-        return lambda: Pending.ready(torch.empty(shape, dtype=dtype, device="meta"))
+        shape, dtype, size, usage = x.shape, x.dtype, x.nbytes, self._meter.usage
+
+        def fetch() -> Pending[Tensor]:
+            count_work(Work(offload_bytes=size))
+            return Pending.ready(torch.empty(shape, dtype=dtype, device="meta"))
+
+        usage.add_on_host(size)
+        weakref.finalize(fetch, usage.add_on_host, -size).atexit = False
+        return self.offload_again(x, fetch)
+
+    def offload_again(self, x: Tensor, earlier: Callable[[], Pending[Tensor]]) -> Callable[[], Pending[Tensor]]:
+        if not self.accelerator:
+            return super().offload(x)
+        count_work(Work(offload_bytes=x.nbytes))
+        return earlier
 
     def release(self, x: Tensor) -> None:
         super().release(x)

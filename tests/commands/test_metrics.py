@@ -10,7 +10,7 @@ from tests.commands.jobs import CONFIG, DOCUMENTS, read_metrics, succeed
 from xsp.commands.train import train
 from xsp.families import build_model
 from xsp.hub.config.hf_config import HFConfig
-from xsp.run.flops import Flops
+from xsp.nn.flops import Flops
 from xsp.run.tensorboard import begin_events
 
 

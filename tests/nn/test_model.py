@@ -10,11 +10,11 @@ from xsp.hub.config.hf_config import HFConfig
 from xsp.layout.dims import ParallelDims
 from xsp.layout.shard_dim import ShardDim
 from xsp.nn.blocks import DecoderLayer
+from xsp.nn.flops import Flops
 from xsp.nn.model import BlockContext
 from xsp.nn.norm import RMSNorm
 from xsp.nn.parameter import Layer
 from xsp.nn.workload import AttentionShape
-from xsp.run.flops import Flops
 
 
 @pytest.mark.parametrize(

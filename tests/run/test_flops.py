@@ -11,8 +11,8 @@ from xsp.api.kernels import Kernels
 from xsp.config.load import load
 from xsp.layout.dims import ParallelDims
 from xsp.layout.hardware import peak_flops
+from xsp.nn.flops import Flops
 from xsp.nn.lora.injection import LoraSpec, apply_lora
-from xsp.run.flops import Flops
 from xsp.tools.dryrun import DryRun, meta_backend
 
 LENGTHS = np.array([23, 1, 9])

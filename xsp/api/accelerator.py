@@ -1,9 +1,10 @@
-"""The base class of GPU and NPU devices: event timing, peak memory, and activation offloading on a side stream."""
+"""The base class of GPU and NPU devices: event timing, peak memory, and offloading to host memory on a side stream."""
 
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +20,17 @@ class _Copy(NamedTuple):
     """The side stream's event that marks the end of the copy."""
     tensor: Tensor
     """A reference that keeps the allocator from reusing the tensor's memory during the copy."""
+
+
+@dataclass(frozen=True)
+class _Offloaded:
+    """A tensor in pinned host memory. Calling it starts a copy to the device."""
+
+    host: Tensor
+    prefetch: Callable[[Tensor], Pending[Tensor]]
+
+    def __call__(self) -> Pending[Tensor]:
+        return self.prefetch(self.host)
 
 
 class Accelerator(Device):
@@ -68,7 +80,12 @@ class Accelerator(Device):
             return super().offload(x)
         host = self.empty_like(x, pinned=True)
         self._start_copy(x.contiguous(), host, to_host=True)
-        return lambda: self._prefetch(host)
+        return _Offloaded(host, self._prefetch)
+
+    def offload_again(self, x: Tensor, earlier: Callable[[], Pending[Tensor]]) -> Callable[[], Pending[Tensor]]:
+        if isinstance(earlier, _Offloaded):  # An empty tensor is not offloaded.
+            self._start_copy(x.contiguous(), earlier.host, to_host=True)
+        return earlier
 
     def _prefetch(self, host: Tensor) -> Pending[Tensor]:
         x = self.empty_like(host, pinned=False)

@@ -42,6 +42,8 @@ class Work:
     """The memory traffic of all operators except matmuls, attention and the delta rule's scan."""
     launches: int = 0
     host_syncs: int = 0
+    offload_bytes: int = 0
+    """The bytes that are copied to and from host memory."""
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(add, astuple(self), astuple(other)))
@@ -54,10 +56,17 @@ class Usage:
     live: int = 0
     peak: int = 0
     work: Work = field(default_factory=Work)
+    host: int = 0
+    host_peak: int = 0
+    """`host` and `host_peak` are the same for the tensors that are offloaded to host memory."""
 
     def add(self, size: int) -> None:
         self.live += size
         self.peak = max(self.peak, self.live)
+
+    def add_on_host(self, size: int) -> None:
+        self.host += size
+        self.host_peak = max(self.host_peak, self.host)
 
 
 class Device(ABC):
@@ -89,6 +98,10 @@ class Device(ABC):
         On a CPU, both steps do nothing.
         """
         return lambda: Pending.ready(x)
+
+    def offload_again(self, x: Tensor, earlier: Callable[[], Pending[Tensor]]) -> Callable[[], Pending[Tensor]]:
+        """Like `offload`, for new values of a tensor that `earlier` holds. This may reuse its host memory."""
+        return self.offload(x)
 
     def mark(self) -> Any:
         """Record a timing event after the work that is queued so far, like `Event.record`. This does not block."""

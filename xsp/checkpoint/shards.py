@@ -40,8 +40,8 @@ class ShardWrite(NamedTuple):
     kind: str
     pieces: Sequence[ParamShard]
     run: range
-    values: Callable[[], NDArray[np.float32]]
-    """Returns the values. It is called just before the write, so that only one shard at a time is in host memory."""
+    values: Callable[[], Sequence[NDArray[np.float32]]]
+    """Returns the values in parts. It is called just before the write, so that one shard at a time is on the host."""
     dtype: str = "float32"
     """The dtype in which training uses the values. They must be finite in it."""
 
@@ -63,7 +63,8 @@ def write_rank_file(path: Path, writes: Sequence[ShardWrite]) -> str:
 
 def _body(write: ShardWrite, boxes: Mapping[str, tuple[int, ...]]) -> memoryview:
     """Return the bytes of a write's boxes, which exclude the padding after the last parameter."""
-    values, end = write.values(), 0
+    parts, end = write.values(), 0
+    values = parts[0].ravel() if len(parts) == 1 else np.concatenate(parts)
     for key, shape in boxes.items():
         start, end = end, end + math.prod(shape)
         if not is_finite(values[start:end], numpy_dtype(write.dtype)):

@@ -40,6 +40,7 @@ def standard_groups(dims: ParallelDims) -> list[tuple[Channel, GroupSpec]]:
         *((Channel.ACTIVATIONS, group_spec) for group_spec in (SP, TP, dims.experts)),
         *((Channel.WEIGHTS, group_spec) for group_spec in (DP_SP, WORLD)),
         *((Channel.PIPELINE, dims.pp_neighbors(stage)) for stage in range(2)),
+        *[(Channel.PIPELINE, dims.pp_link(0, dims.pp - 1))] * (dims.pp_chunks > 1),
     ]
 
 
@@ -105,6 +106,11 @@ class Mesh:
                 is_strict(),
             )
         return replace(self, groups=groups)
+
+    def with_sp(self, degree: int) -> "Mesh":
+        """Return the mesh of a micro-batch whose sp group has `degree` ranks. That group must exist."""
+        group = replace(self.group(self.dims.sp_group(degree)), name=str(SP))
+        return replace(self, dims=self.dims.with_sp(degree), groups={**self.groups, (Channel.ACTIVATIONS, SP): group})
 
     @property
     def ops(self) -> Ops:

@@ -64,7 +64,7 @@ def join(
     if backend.device.accelerator and check_all_kernels:
         check_kernels(backend)
     elif backend.device.accelerator:
-        check_kernels_at_first_use(backend, ring=dims.sp > 1 and not dims.only_ulysses)
+        check_kernels_at_first_use(backend, ring=dims.dp * dims.sp > 1 and not dims.only_ulysses)
     # Create only the world group at first, because ranks with different layouts would hang while creating the others.
     mesh = Mesh(
         backend, dims, transport.rank if transport else 0, transport, {}, FlightRecorder(), CommTimer(backend.device)

@@ -16,7 +16,20 @@ from xsp.tools.plan.explanation import ExplainedJob, explain
 from xsp.tools.plan.layouts import memory_budget
 from xsp.tools.plan.search import Ranking, search
 
-_KEYS = ("steps", "steps_per_epoch", "warmup_steps", "data", "split", "memory", "traffic", "bubble", "work")
+_KEYS = (
+    "steps",
+    "steps_per_epoch",
+    "warmup_steps",
+    "data",
+    "split",
+    "memory",
+    "traffic",
+    "bubble",
+    "work",
+    "balance",
+    "imbalance",
+    "estimated_seconds",
+)
 _JSON_NAMES = {
     "capacity": "card",
     "cu_seqlens": "bounds",
@@ -78,6 +91,7 @@ def _search(given: ExplainedJob, warnings: list[str]) -> tuple[Ranking, Explaine
 
 def _explanation_fields(job: ExplainedJob | None) -> dict[str, Any]:
     known = _jsonable(job.explanation) | asdict(job.explanation.steps) if job else {}
+    known |= known["balance"][job.request.config.parallel.balance] if job else {}
     return {key: known.get(key) for key in _KEYS}
 
 
@@ -90,6 +104,8 @@ def _jsonable(value: Any) -> Any:
     """Convert dataclasses and named tuples to dicts, and each range to [start, stop]."""
     if isinstance(value, range):
         return [value.start, value.stop]
+    if isinstance(value, dict):
+        return {name: _jsonable(member) for name, member in value.items()}
     if is_dataclass(value) or hasattr(value, "_asdict"):
         fields = vars(value) if is_dataclass(value) else value._asdict()
         return {_JSON_NAMES.get(name, name): _jsonable(member) for name, member in fields.items()}

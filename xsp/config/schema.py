@@ -199,14 +199,24 @@ class ParallelConfig(Section):
     order: tuple[Literal["pp", "dp", "sp", "tp"], ...] = Field(
         default=("pp", "dp", "sp", "tp"), description="a list of pp, dp, sp and tp in any order, outermost first"
     )
-    pp_layers: tuple[NonNegativeInt, ...] | Literal["auto"] = Field(
-        default="auto", description="auto, or a list of the number of layers per stage, such as [3, 4, 4, 2]"
+    pp_layers: tuple[NonNegativeInt, ...] | Literal["auto", "even"] = Field(
+        default="auto", description="auto, even, or a list of the number of layers per stage, such as [3, 4, 4, 2]"
     )
+    pp_chunks: Count = 1
+    pp_schedule: Literal["1f1b", "interleaved", "zero-bubble"] = "1f1b"
     attention: Literal["auto", "ulysses", "ring"] = "auto"
     ring: CountOrAuto = "auto"
     tp_sequence_parallel: Flag = True
     zero: int = Field(default=1, strict=True, ge=0, le=3, description="0, 1, 2 or 3")
     zero_group: CountOrAuto = "auto"
+    balance: Literal["auto", "none"] = "auto"
+
+    @field_validator("pp_schedule")
+    @classmethod
+    def _interleaving_needs_chunks(cls, schedule: str, info: ValidationInfo) -> str:
+        if schedule == "interleaved" and info.data.get("pp_chunks") == 1:
+            raise ValueError("1f1b or zero-bubble while parallel.pp_chunks is 1. Interleaving needs 2 or more")
+        return schedule
 
     def ranks(self, given: int | None) -> int | None:
         """Return the world size, or None if the degrees determine it. `given` comes from a launcher or --world."""
@@ -257,6 +267,7 @@ class OptimConfig(Section):
     eps: Positive = 1.0e-8
     clip: NonNegative = 1.0
     weight_decay: NonNegative = 0.0
+    offload: Flag = False
 
     @field_validator("min_lr")
     @classmethod
@@ -316,6 +327,7 @@ class OutputConfig(Section):
     dir: Location = Field(default="runs/xsp", description="the path of a folder")
     save_every: int = Field(default=500, strict=True, ge=0, lt=2**31, description="a number of steps, or 0 for never")
     keep: Count = 2
+    async_save: Flag = False
     tensorboard: Flag = False
     report_to: Annotated[
         tuple[Literal["tensorboard", "wandb", "swanlab", "mlflow"], ...], BeforeValidator(_names_in_order)

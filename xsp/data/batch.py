@@ -36,8 +36,8 @@ def with_field(documents: Sequence[Pack], name: str, values: Iterable[Any]) -> l
     return [replace(each, extras={**each.extras, name: rows}) for each, rows in zip(documents, values, strict=True)]
 
 
-def micro_batches_of(documents: Sequence[Pack], group_size: int, capacity: int, dp: int, dp_index: int) -> list[Pack]:
-    """Pack the documents in order, and return one dp rank's packs. All ranks get the same number."""
+def micro_batches_of(documents: Sequence[Pack], group_size: int, capacity: int, dp: int) -> list[list[Pack]]:
+    """Pack the documents in order, and return the pack of each dp rank for each micro-batch."""
     lengths = np.array(list(map(len, documents))).reshape(-1, group_size).sum(1).tolist()
     if max(lengths) > capacity:
         raise InputError(
@@ -46,10 +46,11 @@ def micro_batches_of(documents: Sequence[Pack], group_size: int, capacity: int, 
         )
     # Smaller packs keep all dp ranks busy on a small batch.
     packs = list(bins.in_order(lengths, min(capacity, sum(lengths) // dp + max(lengths))))
-    return [
+    joined = [
         Pack.join([document for n in members for document in documents[n * group_size : (n + 1) * group_size]])
-        for members in [*packs, *[[]] * (-len(packs) % dp)][dp_index::dp]
+        for members in [*packs, *[[]] * (-len(packs) % dp)]
     ]
+    return [joined[start : start + dp] for start in range(0, len(joined), dp)]
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,11 @@ class BlendedPacks:
     drawn: Ints
     """For each pack of the blend, its number among the concatenated packs of `parts`."""
 
-    def __getitem__(self, index: int) -> Pack:
+    def documents(self, index: int, own: range) -> Pack:
+        """Return some consecutive documents of a pack."""
         firsts = cumulative(np.array([len(part) for part in self.parts]))
         part = int(np.searchsorted(firsts, self.drawn[index], side="right")) - 1
-        pack = self.parts[part][int(self.drawn[index] - firsts[part])]
+        pack = self.parts[part].documents(int(self.drawn[index] - firsts[part]), own)
         # Packs can be joined only if they have the same fields, and an optional one may be in only some datasets.
         defaults = {
             name: np.full((len(pack), *rows.shape[1:]), other.defaults[name], np.float32)
@@ -77,7 +79,7 @@ class PackedDataset:
     """The objective's fields, with a row for each token. A blend leaves them in its parts."""
     defaults: Mapping[str, float] = field(default_factory=dict)
     """The value of each of the `extras` for a record that lacks it."""
-    document_extras: Mapping[str, Floats] = field(default_factory=dict)
+    document_extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Fields that a run computes, with a value for each document of `bounds`. They are not saved."""
 
     @classmethod
@@ -108,11 +110,23 @@ class PackedDataset:
 
     def __getitem__(self, index: int) -> Pack:
         index = range(len(self))[index]
-        first, last = self.first_bounds[index : index + 2]
+        return self.documents(index, range(self.first_bounds[index + 1] - self.first_bounds[index]))
+
+    def select(self, numbers: Ints) -> Pack:
+        """Return the documents with these numbers in the whole dataset. Neighbours in a pack are read together."""
+        packs = np.searchsorted(self.first_bounds, numbers, "right") - 1
+        own = numbers - self.first_bounds[packs]
+        edges = np.flatnonzero((np.diff(packs, prepend=-1) != 0) | (np.diff(own, prepend=-1) != 1)).tolist()
+        runs = pairwise([*edges, len(numbers)])
+        return Pack.join([self.documents(packs[start], range(own[start], own[stop - 1] + 1)) for start, stop in runs])
+
+    def documents(self, index: int, own: range) -> Pack:
+        """Return some consecutive documents of the pack `index`."""
+        first, last = self.first_bounds[index] + own.start, self.first_bounds[index] + own.stop
         bounds = np.array(self.bounds[first : last + 1])
         extras = {name: np.repeat(values[first:last], np.diff(bounds)) for name, values in self.document_extras.items()}
         if isinstance(self.tokens, BlendedPacks):
-            pack = self.tokens[index]
+            pack = self.tokens.documents(index, own)
             return replace(pack, extras={**pack.extras, **extras})
         input_ids, targets = (np.array(column[bounds[0] : bounds[-1]], np.int64) for column in self.tokens)
         extras |= {name: np.array(rows[bounds[0] : bounds[-1]]) for name, rows in self.extras.items()}

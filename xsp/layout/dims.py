@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,9 @@ from xsp.errors import InputError, raise_problems, unknown
 
 AXES = ("pp", "dp", "sp", "tp")
 """The mesh axes in their default order, outermost first. ep is not among them, since it reuses the dp and sp ranks."""
+ZERO_BUBBLE, EVEN = "zero-bubble", "even"
+_MAX_WIDENING = 8
+"""How many sp groups may join for a micro-batch. Each size needs a communicator, and larger ones rarely pay off."""
 _ATTENTIONS = ("auto", "ulysses", "ring")
 
 
@@ -63,8 +68,11 @@ class ParallelDims:
     """Megatron's sequence parallelism: a tp group splits its tokens outside attention and the MLP."""
     order: tuple[str, ...] = AXES
     """The axes, outermost first. Ranks that differ only along the last axis have consecutive numbers."""
-    pp_layers: tuple[int, ...] | None = None
-    """The number of layers in each pipeline stage. With None, the layers are split evenly."""
+    pp_layers: tuple[int, ...] | str | None = None
+    """The number of layers in each stage or each virtual stage, or `EVEN`. With None, the stages get equal costs."""
+    pp_schedule: str = "1f1b"
+    pp_chunks: int = 1
+    """The number of virtual stages on each pipeline stage."""
 
     def __post_init__(self) -> None:
         for axis, degree in self.degrees.items():
@@ -83,8 +91,12 @@ class ParallelDims:
             )
         if sorted(self.order) != sorted(AXES):
             yield f"order is [{', '.join(self.order)}], but must name each of {', '.join(AXES)} once."
-        if self.pp_layers is not None and len(self.pp_layers) != self.pp:
-            yield f"pp_layers is {list(self.pp_layers)}, but needs one layer count per stage, and pp is {self.pp}."
+        if isinstance(self.pp_layers, tuple) and len(self.pp_layers) not in (self.pp, self.pp * self.pp_chunks):
+            virtual = f" It may also have one for each of the {self.pp * self.pp_chunks} virtual stages."
+            yield (
+                f"pp_layers is {list(self.pp_layers)}, but needs one layer count per stage, and pp is {self.pp}."
+                + virtual * (self.pp_chunks > 1)
+            )
         if self.ring and self.sp % self.ring:
             yield f"ring is {self.ring}, which does not divide sp {self.sp}. It can be {divisors(self.sp)}."
 
@@ -139,9 +151,41 @@ class ParallelDims:
         """The expert-parallel groups: `ep` consecutive ranks of dp x sp, which together hold each expert once."""
         return GroupSpec(DP_SP.axes, tuple(index // self.ep for index in range(self.dp * self.sp)), "ep")
 
+    def position(self, rank: int) -> int:
+        """Return the number of `rank` among the dp x sp ranks, counted so that an sp group is consecutive."""
+        return self.index("dp", rank) * self.sp + self.index("sp", rank)
+
+    @cached_property
+    def sp_degrees(self) -> tuple[int, ...]:
+        """The sizes that a micro-batch's sp group may have, in ascending order. Each divides the next."""
+        narrower = accumulate(_prime_factors(self.sp), mul, initial=1) if self.dp > 1 else [self.sp]
+        factors = list(accumulate(_prime_factors(self.dp), mul))
+        wider = [self.sp * factor for factor in factors if factor <= max(_MAX_WIDENING, factors[0])]
+        return tuple(degree for degree in (*narrower, *wider) if degree % (self.ring or 1) == 0)
+
+    def sp_group(self, degree: int) -> GroupSpec:
+        """Return the groups of `degree` ranks with consecutive positions."""
+        return SP if degree == self.sp else _sp_group(self, degree)
+
+    def with_sp(self, degree: int) -> "ParallelDims":
+        """Return the degrees of a micro-batch whose dp x sp ranks form sp groups of `degree`. No other axis changes."""
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in DP_SP.axes}
+        return _Regrouped(dp=self.dp * self.sp // degree, sp=degree, job=self, **own)
+
     def pp_neighbors(self, stage: int) -> GroupSpec:
         """Return the two-rank groups that pair `stage` with the next stage, `stage` + 2 with its next, and so on."""
         return GroupSpec(("pp",), tuple((other + stage % 2) // 2 for other in range(self.pp)), "pp")
+
+    def pp_link(self, stage: int, peer: int) -> GroupSpec:
+        """Return the groups that connect two neighbouring stages, or the last stage and the first."""
+        if abs(stage - peer) <= 1:
+            return self.pp_neighbors(min(stage, peer))
+        return replace(self.tied_embedding_group((stage, peer)), name="pp")
+
+    @property
+    def single_stage(self) -> "ParallelDims":
+        """The degrees of one pipeline stage."""
+        return replace(self, pp=1, pp_layers=None, pp_schedule="1f1b", pp_chunks=1)
 
     def tied_embedding_group(self, stages: Sequence[int]) -> GroupSpec:
         """Return the groups that connect `stages`. A rank of any other stage is alone in its group."""
@@ -167,11 +211,29 @@ class ParallelDims:
         return GroupSpec(group_spec.axes, _numbered(keys))
 
 
+@dataclass(frozen=True)
+class _Regrouped(ParallelDims):
+    """The result of `with_sp`. Its ranks are numbered as in the `job`, in which dp and sp need not be adjacent axes."""
+
+    job: ParallelDims = field(kw_only=True)
+
+    def index(self, axis: str, rank: int) -> int:
+        if axis == "sp":
+            return _sp_indices(self)[rank]
+        return self.job.position(rank) // self.sp if axis == "dp" else self.job.index(axis, rank)
+
+    def groups(self, group_spec: GroupSpec) -> tuple[tuple[int, ...], ...]:
+        return self.job.groups(self.job.sp_group(self.sp) if group_spec == SP else group_spec)
+
+
 class RankCoord(NamedTuple):
     """A rank and the parallel degrees of its job. This is enough to shard a pack without a backend."""
 
     dims: ParallelDims
     rank: int
+
+    def with_sp(self, degree: int) -> "RankCoord":
+        return RankCoord(self.dims.with_sp(degree), self.rank)
 
     def members(self, group_spec: GroupSpec) -> tuple[int, ...]:
         """Return the ranks of this rank's group."""
@@ -198,6 +260,21 @@ def _groups(dims: ParallelDims, group_spec: GroupSpec) -> tuple[tuple[int, ...],
     labels = np.array(group_spec.labels or (0,) * size)
     members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     return tuple(tuple(row[part].tolist()) for row in rows for part in members)
+
+
+@lru_cache(maxsize=64)
+def _sp_group(dims: ParallelDims, degree: int) -> GroupSpec:
+    return GroupSpec(DP_SP.axes, _numbered([dims.position(rank) // degree for rank in dims.groups(DP_SP)[0]]), "sp")
+
+
+@lru_cache(maxsize=64)
+def _sp_indices(dims: ParallelDims) -> dict[int, int]:
+    return {rank: index for ranks in dims.groups(SP) for index, rank in enumerate(ranks)}
+
+
+def _prime_factors(number: int) -> list[int]:
+    smallest = next((n for n in range(2, number + 1) if number % n == 0), None)
+    return [smallest, *_prime_factors(number // smallest)] if smallest else []
 
 
 def _check_degree(axis: str, degree: object) -> None:

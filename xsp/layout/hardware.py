@@ -49,6 +49,8 @@ class Hardware:
     """The memory bandwidth that elementwise kernels reach, reads and writes together."""
     launch: float = 10e-6
     """The host time to launch one kernel, in seconds."""
+    host_bw: float = 20e9
+    """The bandwidth of copies between the device and pinned host memory. The default is for PCIe 4.0 x16."""
 
     def node_of(self, rank: int) -> int:
         return rank // self.devices_per_node

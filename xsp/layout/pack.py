@@ -26,6 +26,8 @@ class Pack:
     """The user's additional arrays, with one row per token."""
     empty: tuple[int, ...] = ()
     """The indices of the user's documents that have no tokens. Per-document results still have entries for them."""
+    sp: int | None = None
+    """The size of the sp group that runs this pack, if it is not the mesh's."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -34,6 +36,11 @@ class Pack:
     def target_count(self) -> int:
         """The number of tokens that count towards the loss."""
         return int(np.count_nonzero(self.targets != IGNORE))
+
+    @property
+    def document_targets(self) -> Ints:
+        """The number of such tokens in each document."""
+        return np.diff(np.append(0, np.cumsum(self.targets != IGNORE))[self.cu_seqlens])
 
     @property
     def positions(self) -> Ints:
@@ -54,9 +61,17 @@ class Pack:
             },
         )
 
+    def select(self, documents: Ints) -> "Pack":
+        """Return a pack of the documents with these indices."""
+        starts, lengths = self.cu_seqlens[documents], np.diff(self.cu_seqlens)[documents]
+        edges = np.append(0, np.cumsum(lengths))
+        rows = np.arange(edges[-1]) + np.repeat(starts - edges[:-1], lengths)
+        return Pack(self.input_ids[rows], self.targets[rows], edges, {name: x[rows] for name, x in self.extras.items()})
+
     def shard(self, mesh: MeshT) -> Shard[MeshT]:
         """Return this rank's shard. Every rank of a sequence-parallel group must shard the same pack."""
         fields = {"input_ids": self.input_ids, "targets": self.targets, "positions": self.positions, **self.extras}
+        mesh = mesh.with_sp(self.sp) if self.sp and self.sp != mesh.dims.sp else mesh
         dims = mesh.dims
         sp_ranges = (even_split if dims.only_ulysses else zigzag_split)(len(self), dims.sp)
         local = sp_ranges[dims.index("sp", mesh.rank)]

@@ -7,6 +7,7 @@ writes a weight's gradient lists the anchor as an input, so that the framework d
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from xsp.api.ops import Ops, Tensor, Tensors
@@ -54,6 +55,8 @@ class FlatWeights(Mapping[str, Tensor]):
     ops: Ops
     slots: Mapping[str, Slot]
     anchor: Tensor | None = None
+    deferred: list[Callable[[], None]] | None = None
+    """If set, backward appends the writes of the weight gradients here, and does not run them."""
 
     def __getitem__(self, name: str) -> Tensor:
         matrix = _FlatMatrix(self, [self.slots[name]])
@@ -74,12 +77,25 @@ def leaves_of(weights: Weights, parameters: Sequence[Parameter]) -> tuple[Tensor
     """Prepare the `parameters` for a nested `vjp`.
 
     Return the tensors to differentiate, and a function that builds `Weights` from replacements for those tensors.
+    Their gradients are never deferred, since that would keep the activations of every nested pass.
     """
     if isinstance(weights, FlatWeights):
         anchors = [] if weights.anchor is None else [weights.anchor]
-        return anchors, lambda anchor=None: replace(weights, anchor=anchor)
+        return anchors, lambda anchor=None: replace(weights, anchor=anchor, deferred=None)
     names = [parameter.name for parameter in parameters if parameter.requires_grad]
     return [weights[name] for name in names], lambda *tensors: {**weights, **dict(zip(names, tensors, strict=True))}
+
+
+def narrowed(ops: Ops, weights: Weights, parameters: Sequence[Parameter], rows: range) -> Weights:
+    """Return `Weights` in which each of the `parameters` is only these `rows` of its first axis."""
+    if not isinstance(weights, FlatWeights):
+        return {parameter.name: ops.narrow(weights[parameter.name], 0, rows) for parameter in parameters}
+
+    def part(slot: Slot) -> Slot:
+        rest = slot.shape[1:]
+        return slot._replace(start=slot.start + rows.start * math.prod(rest), shape=(len(rows), *rest))
+
+    return replace(weights, slots={parameter.name: part(weights.slots[parameter.name]) for parameter in parameters})
 
 
 class Matrix:
@@ -146,7 +162,7 @@ class _FlatMatrix(Matrix):
     direct = True
 
     def __init__(self, weights: FlatWeights, slots: Sequence[Slot]) -> None:
-        self.ops, self._slots = weights.ops, list(slots[:1])
+        self.ops, self._slots, self._deferred = weights.ops, list(slots[:1]), weights.deferred
         for slot in slots[1:]:
             last = self._slots[-1]
             if slot.flat is last.flat and slot.start == last.elements.stop:
@@ -161,8 +177,15 @@ class _FlatMatrix(Matrix):
         return self.ops.concat([slot.view(self.ops, slot.flat.values(slot.elements)) for slot in self._slots])
 
     def gradients(self, write: Write) -> Tensors:
+        if self.inputs and self._deferred is not None:
+            self._deferred.append(partial(self._write, write))
+        elif self.inputs:
+            self._write(write)
+        return [self.ops.empty([0], "float32") for _ in self.inputs]
+
+    def _write(self, write: Write) -> None:
         first = 0
-        for slot in self._slots if self.inputs else ():
+        for slot in self._slots:
             rows = range(first, first := first + slot.shape[0])
             if not slot.requires_grad:
                 continue
@@ -170,4 +193,3 @@ class _FlatMatrix(Matrix):
             if slot.outputs is not None and not add:  # The slot's other outputs now count as written too.
                 self.ops.clear(target)
             write(slot.view(self.ops, target), add, rows)
-        return [self.ops.empty([0], "float32") for _ in self.inputs]

@@ -6,15 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from xsp.api.ops import Tensor
 from xsp.comm.mesh import MeshShard
 from xsp.errors import raise_problems
 from xsp.layout.dims import ParallelDims, divisors
-from xsp.layout.shard import Ints, even_split
+from xsp.layout.shard import Ints
 from xsp.nn.parameter import Layer, Parameter, ParamShard, Role, Weights
+from xsp.nn.stages import layer_counts
+
+_EMBEDDING_FLOPS = 8
+"""The FLOPs that count for one element of an embedding. A lookup has none, but it is not free."""
 
 
 class BlockContext(dict[str, Any]):
@@ -73,6 +77,24 @@ class Block(Layer, ABC):
         The first block of a model receives None as `x`. The last block returns the summed loss of this rank's targets.
         """
 
+    def weight_flops(self, backward: bool) -> int:
+        """Return the FLOPs per token of the weight matrices.
+
+        Each matrix takes part in the forward pass, in the gradient of its input and, if it is trainable, in its own
+        gradient.
+        """
+        top_k, total = next((shape.top_k for layer in self.layers() if (shape := layer.routing_shape())), 0), 0
+        for matrix in (p for p in self.parameters if len(p.shape) > 1 + bool(p.experts)):
+            used = (top_k if matrix.experts else matrix.shape[0]) * math.prod(matrix.shape[1:])
+            total += 2 * used * (1 + backward + matrix.requires_grad)
+        return total
+
+    def flops_per_token(self, length: int) -> float:
+        """Return the approximate FLOPs of forward and backward for a token in a document of `length` tokens."""
+        own = [layer.flops() for layer in self.layers()]
+        attention = sum(each.per_token + each.per_pair * min(length / 2, each.window or length) for each in own)
+        return self.weight_flops(True) + 3 * attention
+
 
 @dataclass(frozen=True)
 class Model:
@@ -108,6 +130,8 @@ class Model:
     """The tensors that a checkpoint may lack, such as a score head. They then get their initial values."""
     tied_by_default: bool = False
     """Whether a config without `tie_word_embeddings` ties the LM head to the embedding."""
+    seq_len: int = 4096
+    """The length of a document for which the pipeline's stages are balanced."""
 
     def module_name(self, name: str) -> str:
         """Return the name that a tensor or module of the checkpoint has in transformers' class."""
@@ -186,11 +210,21 @@ class Model:
         """The hidden size of the activations between blocks."""
         return self.embedding.parameters[0].shape[-1]
 
+    def chunks(self, dims: ParallelDims) -> list[list[Block]]:
+        """Return the blocks of each virtual stage. The first has the embedding, and the last has the LM head."""
+        counts = layer_counts(dims, len(self.layers), *self._end_costs) if dims.pp > 1 else [len(self.layers)]
+        edges = [0, *(edge + 1 for edge in accumulate(counts[:-1])), len(self.blocks)]
+        return [self.blocks[start:stop] for start, stop in pairwise(edges)]
+
+    @cached_property
+    def _end_costs(self) -> tuple[float, float]:
+        """The compute of the embedding and of the head, in units of a mean layer."""
+        layers = sum(block.flops_per_token(self.seq_len) for block in self.layers) / max(len(self.layers), 1) or 1.0
+        return _EMBEDDING_FLOPS * self.width / layers, self.head.flops_per_token(self.seq_len) / layers
+
     def stage(self, dims: ParallelDims, index: int) -> Sequence[Block]:
-        """Return the blocks of a pipeline stage. The first stage has the embedding, and the last has the LM head."""
-        counts = dims.pp_layers or [len(part) for (part,) in even_split(len(self.layers), dims.pp)]
-        layers = self.layers[sum(counts[:index]) : sum(counts[: index + 1])]
-        return [*([self.embedding] if index == 0 else []), *layers, *([self.head] if index == dims.pp - 1 else [])]
+        """Return the blocks of all virtual stages of a pipeline stage."""
+        return [block for chunk in self.chunks(dims)[index :: dims.pp] for block in chunk]
 
     def stages(self, dims: ParallelDims) -> dict[str, tuple[int, ...]]:
         """Return the pipeline stages that use each parameter. Only a tied parameter can have two."""
@@ -206,9 +240,9 @@ class Model:
 
     def _pp_problems(self, dims: ParallelDims) -> Iterator[str]:
         layers = len(self.layers)
-        if dims.pp_layers is None and dims.pp > max(layers, 1):
+        if not isinstance(dims.pp_layers, tuple) and dims.pp > max(layers, 1):
             yield (f"parallel.pp is {dims.pp}, but the model has {layers} layers. It can be 1 to {layers}.")
-        if dims.pp_layers is not None and sum(dims.pp_layers) != layers:
+        if isinstance(dims.pp_layers, tuple) and sum(dims.pp_layers) != layers:
             yield (f"parallel.pp_layers adds up to {sum(dims.pp_layers)}, but the model has {layers} layers.")
 
     def _ep_problems(self, dims: ParallelDims) -> Iterator[str]:

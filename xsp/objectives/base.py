@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from xsp.api.ops import Tensor
 from xsp.config.schema import Section
 from xsp.layout.pack import Pack
-from xsp.layout.shard import IGNORE
 from xsp.nn.head_outputs import HeadOutputs
 
 LOSS_WEIGHTS, REFERENCE = "loss_weights", "ref_log_probs"
@@ -50,8 +49,7 @@ class StepCounts(NamedTuple):
 
     @classmethod
     def of(cls, packs: Sequence[Pack], group_size: int) -> "StepCounts":
-        sums = (np.append(0, np.cumsum(pack.targets != IGNORE))[pack.cu_seqlens] for pack in packs)
-        targets = np.concatenate([np.zeros(0, np.int64), *map(np.diff, sums)])
+        targets = np.concatenate([np.zeros(0, np.int64), *(pack.document_targets for pack in packs)])
         return cls(int(targets.sum()), len(targets) // group_size, int(targets[::group_size].sum()))
 
 

@@ -1,6 +1,6 @@
 """Saving distributed checkpoints, and finding the checkpoint to resume from. Both are collective operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xsp.checkpoint.directory import CheckpointDir
 from xsp.checkpoint.manifest import CorruptCheckpointError, Manifest
-from xsp.checkpoint.shards import CheckpointReader, write_rank_file
+from xsp.checkpoint.shards import CheckpointReader, ShardWrite, write_rank_file
 from xsp.comm.control import run_and_sync_errors
 from xsp.comm.mesh import Mesh
 from xsp.errors import XspError, reporting
@@ -47,21 +47,32 @@ class CheckpointManager:
 
     def save(self, trainer: Trainer, step: int) -> Path:
         """Write a checkpoint of `step` atomically, and return its folder."""
-        mesh, is_rank_0 = self.mesh, self.mesh.rank == 0
-        mesh.recorder.enter_scope(f"saving step {step}")
+        manifest = self.begin(trainer, step)
+        checksums = self.on_all_ranks(partial(self.write, trainer.optimizer.checkpoint_shards(), step))
+        self.on_all_ranks(partial(self.commit, self.with_files(manifest, checksums)))
+        return self.checkpoints.folder(step)
+
+    def begin(self, trainer: Trainer, step: int) -> Manifest:
+        """Create the staging folder, and return the checkpoint's manifest without its files."""
+        self.mesh.recorder.enter_scope(f"saving step {step}")
         # The waits below have no time limit, so first check that every rank has reached this save.
-        mesh.gather_numbers([step])
+        self.mesh.gather_numbers([step])
+        self.on_all_ranks(str if self.mesh.rank else partial(self._prepare, step))
+        return Manifest(step, trainer.optimizer_steps, asdict(self.metadata), {}, trainer.skipped_steps)
+
+    def on_all_ranks(self, work: Callable[[], str | None]) -> list[str]:
+        """Run a part of a save on every rank. If it fails on one, remove the staging folder and raise on all."""
         try:
-            run_and_sync_errors(mesh, partial(self._prepare, step) if is_rank_0 else str)
-            sums = run_and_sync_errors(mesh, partial(self._write, trainer, step), NonFiniteError)
-            files = {_file_of(rank): checksum for rank, checksum in enumerate(sums) if checksum}
-            manifest = Manifest(step, trainer.optimizer_steps, asdict(self.metadata), files, trainer.skipped_steps)
-            run_and_sync_errors(mesh, partial(self._commit, manifest) if is_rank_0 else str)
+            return run_and_sync_errors(self.mesh, work, NonFiniteError)
         except XspError:
-            if is_rank_0:
+            if self.mesh.rank == 0:
                 self.checkpoints.clear()
             raise
-        return self.checkpoints.folder(step)
+
+    @staticmethod
+    def with_files(manifest: Manifest, checksums: Sequence[str]) -> Manifest:
+        """Add the files of the ranks, given each rank's result of `write`."""
+        return replace(manifest, files={_file_of(rank): own for rank, own in enumerate(checksums) if own})
 
     def rescue(self, trainer: Trainer, step: int) -> Path:
         """Save `step` for a run that is about to fail, unless it is saved already, and return its folder.
@@ -83,8 +94,8 @@ class CheckpointManager:
             self.checkpoints.clear()
             self.checkpoints.staging_dir.mkdir(parents=True)
 
-    def _write(self, trainer: Trainer, step: int) -> str:
-        shares = trainer.optimizer.checkpoint_shards()
+    def write(self, shares: Sequence[ShardWrite], step: int) -> str:
+        """Write this rank's file, and return its checksum. This makes no collective call."""
         file = self.checkpoints.staging_dir / _file_of(self.mesh.rank)
         try:
             with self._reporting_errors(step):
@@ -94,9 +105,11 @@ class CheckpointManager:
                 f"Step {step} is not saved, because {error}. {TOO_LARGE_UPDATES} {self.resume_advice()}"
             ) from None
 
-    def _commit(self, manifest: Manifest) -> None:
-        with self._reporting_errors(manifest.step):
-            self.checkpoints.commit(manifest, self.keep)
+    def commit(self, manifest: Manifest) -> None:
+        """On rank 0, turn the staging folder into the checkpoint. This makes no collective call."""
+        if self.mesh.rank == 0:
+            with self._reporting_errors(manifest.step):
+                self.checkpoints.commit(manifest, self.keep)
 
     def _reporting_errors(self, step: int) -> AbstractContextManager[None]:
         return reporting(

@@ -9,6 +9,7 @@ from xsp.comm.mesh import Mesh
 from xsp.config.schema import Config
 from xsp.errors import XspError
 from xsp.hub.finite import is_finite
+from xsp.layout.dims import ZERO_BUBBLE
 from xsp.nn.model import Model
 from xsp.train.optim.bucket import Bucket
 from xsp.train.trainer import Trainer
@@ -31,7 +32,9 @@ def first_nonfinite_weight(trainer: Trainer, model: Model) -> str | None:
 def first_nonfinite_gradient(trainer: Trainer, model: Model) -> str | None:
     """Return the first parameter of the backward pass with a non-finite gradient, after a step without an update."""
     # Copy, because storage that NumPy has viewed can no longer be freed.
-    return _first(list(model.parameters)[::-1], trainer, lambda b: (trainer.mesh.ops.copy(b.gradient), "float32"))
+    return _first(
+        list(model.parameters)[::-1], trainer, lambda b: (trainer.mesh.ops.copy(b.final_gradient()), "float32")
+    )
 
 
 def _first(names: list[str], trainer: Trainer, shard_of: Callable[[Bucket], tuple[Tensor, str]]) -> str | None:
@@ -79,6 +82,7 @@ def oom_hints(config: Config, *kinds: str) -> str:
                 ("train.recompute=full", train.recompute != "full"),
                 ("train.mlp_tile=4096", not train.mlp_tile),
                 ("train.offload=true", train.recompute != "none" and not train.offload),
+                ("parallel.pp_schedule=1f1b", parallel.pp > 1 and parallel.pp_schedule == ZERO_BUBBLE),
                 ("a smaller train.micro_batch", train.micro_batch > 1),
                 ("a larger parallel.sp or parallel.tp", True),
             ]
@@ -86,6 +90,7 @@ def oom_hints(config: Config, *kinds: str) -> str:
             stage = {"optimizer": 1, "gradients": 2, "weights": 3}[kind]
             hints += [
                 (f"parallel.zero={stage}", parallel.zero < stage),
+                ("optim.offload=true", kind == "optimizer" and not config.optim.offload),
                 ("a larger parallel.zero_group", parallel.zero_group != "auto"),
                 ("LoRA", kind != "weights" and not config.lora.rank),
                 ("more ranks in parallel.tp or parallel.pp", True),

@@ -36,6 +36,7 @@ from xsp.run.merge import merged_tensors
 from xsp.run.metadata import RunMetadata, dotted
 from xsp.run.trainable import TrainableModel
 from xsp.train import trainer as engine
+from xsp.train.balance.balancer import StepDocuments
 from xsp.train.optim.lr_scheduler import LRScheduler
 
 
@@ -149,7 +150,8 @@ class DrivenTrainer:
         if (mesh.gather_numbers([checksum]) != checksum).any():
             raise InputError("The ranks were given different batches. Pass the whole batch on every rank.")
         capacity, size = self.config.data.seq_len * self.config.train.micro_batch, self._trainer.objective.group_size
-        return micro_batches_of(documents, size, capacity, mesh.dims.dp, mesh.index("dp"))
+        step = StepDocuments.of(micro_batches_of(documents, size, capacity, mesh.dims.dp), capacity)
+        return self._trainer.balancer.micro_batches(step, mesh.rank)
 
     def _warn(self, warnings: Sequence[str]) -> None:
         """Log each kind of warning once, on rank 0. Its start differs between batches, but its end does not."""

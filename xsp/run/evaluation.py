@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xsp.data.dataset import PackedDataset
 from xsp.data.sampler import BatchSampler
-from xsp.run.step import micro_batches
+from xsp.run.batches import Batches
 from xsp.train.trainer import Trainer
 
 
@@ -16,12 +16,10 @@ def eval_sampler(dataset: PackedDataset, training: BatchSampler) -> BatchSampler
 
 def evaluate(trainer: Trainer, dataset: PackedDataset, training: BatchSampler) -> dict[str, float]:
     """Return the means over all of `dataset`, as `eval_loss` and `eval_<metric>`."""
-    sampler, dp_index = eval_sampler(dataset, training), trainer.mesh.index("dp")
+    steps = Batches(dataset, eval_sampler(dataset, training))
     batches = [
-        trainer.evaluate(
-            micro_batches(dataset, sampler, step, dp_index), int(dataset.target_counts[sampler.packs(step)].sum())
-        )
-        for step in range(1, sampler.steps + 1)
+        trainer.evaluate(steps.micro_batches(step, trainer.balancer, trainer.mesh.rank), steps.targets(step))
+        for step in range(1, steps.sampler.steps + 1)
     ]
     denominator = sum(batch.denominator for batch in batches) or 1.0
     return {f"eval_{name}": sum(batch.sums[name] for batch in batches) / denominator for name in batches[0].sums}

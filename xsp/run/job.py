@@ -186,6 +186,7 @@ def dims_of(parallel: ParallelConfig, world: int | None) -> ParallelDims:
     others = parallel.model_dump(include={"sp", "tp", "pp", "ep", "attention", "tp_sequence_parallel", "order"})
     others["ring"] = None if parallel.ring == "auto" else parallel.ring
     others["pp_layers"] = None if parallel.pp_layers == "auto" else parallel.pp_layers
+    others |= parallel.model_dump(include={"pp_schedule", "pp_chunks"}) if parallel.pp > 1 else {}
     min_dp = parallel.ep // math.gcd(parallel.ep, parallel.sp)
     return ParallelDims(dp=dp or min_dp, **others) if world is None else ParallelDims.fit(world, dp=dp, **others)
 

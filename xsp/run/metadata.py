@@ -24,6 +24,7 @@ _MAY_CHANGE = (
     "train.recompute",
     "train.offload",
     "train.mlp_tile",
+    "optim.offload",
     "train.deterministic",
     "train.resume",
     "train.allow_changes",

@@ -21,11 +21,12 @@ from xsp.sequence.planner.cost import HeadShape
 class _PlannedPack(Pack):
     """A micro-batch that comes with its shard, in which the attention plans are already cached."""
 
-    planned: list[Shard[Any]] = field(default_factory=list)
+    planned: dict[Any, Shard[Any]] = field(default_factory=dict)
+    """The shard, by the mesh that it was made for."""
 
     def shard(self, mesh: MeshT) -> Shard[MeshT]:
         # The shard is given away, because the step caches device tensors in it, which must not outlive the step.
-        return self.planned.pop() if self.planned and self.planned[0].mesh is mesh else super().shard(mesh)
+        return self.planned.pop(mesh) if mesh in self.planned else super().shard(mesh)
 
 
 class Prefetcher(Listener):
@@ -74,7 +75,7 @@ class Prefetcher(Listener):
         shard = pack.shard(self._mesh)
         for shape, window in self._attention:
             plan_for(shard, shape, window=window).prepare()
-        return _PlannedPack(pack.input_ids, pack.targets, pack.cu_seqlens, pack.extras, pack.empty, [shard])
+        return _PlannedPack(**vars(pack), planned={self._mesh: shard})
 
 
 def _attention_of(model: Model, mesh: Mesh, dtype: str) -> set[tuple[HeadShape, int | None]]:

@@ -15,9 +15,9 @@ from xsp.data.packing.index import concat_ranges
 from xsp.data.sampler import BatchSampler
 from xsp.errors import InputError, reporting
 from xsp.io.atomic import write_atomically
-from xsp.layout.pack import Pack
 from xsp.layout.shard import Ints
 from xsp.objectives.base import REFERENCE
+from xsp.run.batches import Batches
 from xsp.train.trainer import SLOT, Trainer
 
 FORMAT = 1
@@ -53,10 +53,12 @@ class Reference:
 
     def compute(self, trainer: Trainer, steps: Iterable[int]) -> None:
         """Fill in the values of `steps`, with a trainer that has the initial weights."""
+        slots = np.zeros(len(self.values), np.int64)
+        batches = Batches(replace(self.dataset, document_extras={SLOT: slots}), self.sampler)
         for step in steps:
-            documents = np.sort(self._documents(self.sampler.packs(step)))
-            batches = self.sampler.micro_batches(step, trainer.mesh.index("dp"))
-            found = trainer.log_probs([self._numbered(batch, documents) for batch in batches], len(documents))
+            documents = self._documents(self.sampler.packs(step))
+            slots[documents] = np.arange(len(documents))
+            found = trainer.log_probs(batches.micro_batches(step, trainer.balancer, trainer.mesh.rank), len(documents))
             self.values[documents] = np.where(np.isnan(self.values[documents]), found, self.values[documents])
 
     def read(self, folder: Path, mesh: Mesh, warn: Callable[[str], None]) -> None:
@@ -87,9 +89,3 @@ class Reference:
     def _documents(self, packs: Sequence[int]) -> Ints:
         firsts, numbers = self.dataset.first_bounds, np.array(packs, np.int64)
         return concat_ranges(firsts[numbers], firsts[numbers + 1] - firsts[numbers])
-
-    def _numbered(self, packs: Sequence[int], documents: Ints) -> Pack:
-        """Return a micro-batch in which each token's slot is the place of its document in `documents`."""
-        pack = Pack.join([self.dataset[number] for number in packs])
-        slots = np.searchsorted(documents, self._documents(packs))
-        return replace(pack, extras={SLOT: np.repeat(slots, np.diff(pack.cu_seqlens))})

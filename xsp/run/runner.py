@@ -20,6 +20,7 @@ from xsp.errors import CommError, InputError, StopError, XspError, reporting
 from xsp.formatting import counted
 from xsp.hub.finite import NonFiniteError
 from xsp.objectives.registry import objective_of
+from xsp.run.async_save import AsyncSaver
 from xsp.run.callbacks import Notify
 from xsp.run.checkpointing import CheckpointManager
 from xsp.run.diagnostics import LOADING, explain_oom
@@ -203,7 +204,8 @@ class _Run:
         """Run the steps after `done`. Return False if a callback has stopped the run."""
         steps, every = self.sampler.steps, self.config.train.eval_every
         step_runner = StepRunner(trainer, self.model, self.job.dataset, self.sampler)
-        scheduler = LRScheduler.of(self.config.optim, steps)
+        scheduler, output = LRScheduler.of(self.config.optim, steps), self.config.output
+        saver = AsyncSaver(self.checkpoint_manager)
         guard = NonFiniteGuard(
             trainer, self.model, self.job.dataset, self.sampler, self.folder, self.checkpoint_manager, self.report.warn
         )
@@ -211,6 +213,10 @@ class _Run:
             for step in range(done + 1, steps + 1):
                 with self._profiling(step):
                     metrics, stops = step_runner.run(step, scheduler.lr(step), self.stopping.is_set)
+                is_finite = math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)
+                is_due = bool(output.save_every and step % output.save_every == 0)
+                # A step that may end the run, or that saves, first completes the save in flight.
+                asked = self._poll(saver, wait=stops or is_due or step == steps or not is_finite)
                 metrics = guard.checked(metrics)
                 if self.job.eval_data and (step == steps or (every and step % every == 0 and not stops)):
                     found = evaluate(trainer, self.job.eval_data, self.sampler)
@@ -220,11 +226,13 @@ class _Run:
                 if self.is_rank_0:
                     self._log(metrics)
                     show(metrics)
-                asked = self._tell("on_step", metrics.line)
+                asked |= self._tell("on_step", metrics.line)
                 asked |= metrics.eval_loss is not None and self._tell("on_evaluate", metrics.line)
-                saves = (
-                    stops or asked or bool(self.config.output.save_every and step % self.config.output.save_every == 0)
-                )
+                if is_due and output.async_save and not (stops or asked or step == steps):
+                    saver.start(trainer, step)
+                    continue
+                if saves := stops or asked or is_due:
+                    self._poll(saver, wait=True)
                 folder = self._save(trainer, step, may_fail=step == steps and not stops) if saves else None
                 asked |= folder is not None and self._tell("on_save", step, folder)
                 if stops:
@@ -241,6 +249,10 @@ class _Run:
                     return False
         guard.check_end()
         return True
+
+    def _poll(self, saver: AsyncSaver, *, wait: bool) -> bool:
+        """Advance a save in the background. Return whether a callback asks to stop because it is complete."""
+        return bool(saved := saver.poll(wait=wait)) and self._tell("on_save", *saved or ())
 
     def _tell(self, method: str, *arguments: object) -> bool:
         """Call the callbacks on rank 0, and return on all ranks whether one asks to stop."""

@@ -9,9 +9,9 @@ import numpy as np
 from xsp.data.dataset import PackedDataset
 from xsp.data.sampler import BatchSampler
 from xsp.layout.hardware import peak_flops
-from xsp.layout.pack import Pack
+from xsp.nn.flops import Flops
 from xsp.nn.model import Model
-from xsp.run.flops import Flops
+from xsp.run.batches import Batches
 from xsp.run.metrics import Metrics
 from xsp.run.prefetch import Prefetcher
 from xsp.train.trainer import Trainer
@@ -25,7 +25,7 @@ class StepRunner:
         self._dataset, self._sampler, self._token_counts = dataset, sampler, dataset.token_counts
         self._flops = Flops.of(model)
         self._peak = peak_flops(self._mesh.backend.device.card_name, trainer.optimizer.dtype)
-        load = partial(micro_batches, dataset, sampler, dp_index=self._mesh.index("dp"))
+        load = partial(Batches(dataset, sampler).micro_batches, balancer=trainer.balancer, rank=self._mesh.rank)
         self.prefetcher = Prefetcher(load, sampler.steps, model, self._mesh, trainer.optimizer.dtype)
 
     def run(self, step: int, lr: float, stopping: Callable[[], bool]) -> tuple[Metrics, bool]:
@@ -68,8 +68,3 @@ class StepRunner:
         bounds, firsts = self._dataset.bounds, self._dataset.first_bounds
         lengths = np.concatenate([np.diff(bounds[firsts[n] : firsts[n + 1] + 1]) for n in packs])
         return self._flops.step(lengths, targets) / (seconds * self._peak * self._mesh.dims.world)
-
-
-def micro_batches(dataset: PackedDataset, sampler: BatchSampler, step: int, dp_index: int) -> list[Pack]:
-    """Return the micro-batches of one data-parallel rank for `step`."""
-    return [Pack.join([dataset[number] for number in numbers]) for numbers in sampler.micro_batches(step, dp_index)]

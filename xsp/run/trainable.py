@@ -1,7 +1,7 @@
 """The model that a config trains: the base model with its new tokens, and with LoRA or `model.freeze` applied."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xsp.config.schema import Config
@@ -68,7 +68,7 @@ def with_trainable(model: Model, config: Config) -> Model:
             "model.freeze is set, but LoRA already freezes the base model. Choose what to train with lora.targets and "
             "lora.also_train."
         )
-    return freeze(with_lora(model, config.lora), config.model.freeze)
+    return replace(freeze(with_lora(model, config.lora), config.model.freeze), seq_len=config.data.seq_len)
 
 
 def describe_parameters(model: Model) -> str:

@@ -25,6 +25,8 @@ class AttentionWork(NamedTuple):
     shape: HeadShape
     plan: Plan
     backward: bool = False
+    sp_index: int = 0
+    """This rank's index in the sp group."""
 
     def flops(self, rank: int) -> int:
         """Return the FLOPs of one rank of the sp group. Forward has two matmuls, and backward has five."""
@@ -126,6 +128,7 @@ def _planned(
         mesh, mask = shard.mesh, Mask(shard.cu_seqlens, causal, window)
         planner = Planner(mask, shape, shard.sp_ranges, mesh.group(SP).ranks, mesh.backend.device.hardware)
         plan = planner.choose(mesh.dims.attention, mesh.dims.ring)
-        return AttentionWork(mask, shape, plan), PlanExecutor(mesh, shard.sp_ranges, mask, shape, plan)
+        work = AttentionWork(mask, shape, plan, sp_index=mesh.index("sp"))
+        return work, PlanExecutor(mesh, shard.sp_ranges, mask, shape, plan)
 
     return shard.cached(key, lambda: shard.shared((key, shard.sp_ranges), choose))

@@ -3,14 +3,14 @@
 It records the rank's collectives, memory and FLOPs, and needs torch but no GPU or NPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from xsp.api.backend import Backend, Usage, Work
 from xsp.api.discovery.registry import Registry
 from xsp.api.fake import FakeTransport
-from xsp.comm.dry_run_routing import DP_LENGTHS
+from xsp.comm.dry_run_routing import PEER_TOKENS
 from xsp.comm.flight_recorder import CollectiveRecord, Listener
 from xsp.comm.mesh import Channel, Mesh
 from xsp.config.schema import Config
@@ -84,17 +84,19 @@ class PeakMemory:
     total: int
     kinds: dict[str, int]
     """The bytes of weights, gradients, optimizer state and activations at the peak."""
+    offloaded: int = 0
+    """The most bytes that the rank has offloaded to host memory at any time."""
 
 
 @dataclass(frozen=True, eq=False)
 class MicrobatchWithPeers(Pack):
-    """A micro-batch with the token counts of all dp ranks, which determine the sizes of the MoE all-to-all."""
+    """A micro-batch with the token counts of all ranks, which determine the sizes of the MoE all-to-all."""
 
-    lengths: tuple[int, ...] = ()
+    tokens_of: Callable[[int], int] | None = None
 
     def shard(self, mesh: MeshT) -> Shard[MeshT]:
         shard = super().shard(mesh)
-        shard.shared_cache[DP_LENGTHS] = self.lengths
+        shard.shared_cache[PEER_TOKENS] = self.tokens_of
         return shard
 
 
@@ -105,6 +107,8 @@ class DryRun(Listener):
     mesh: Mesh
     phases: list[Phase] = field(default_factory=list)
     teacher_bytes: int = 0
+    checkpoint_bytes: int = 0
+    """The size of this rank's part of a checkpoint."""
     _usage: Usage = field(default_factory=Usage)
     _trainer: Trainer | None = None
     _current: Phase = field(default_factory=lambda: Phase(LOADING, 0, {}, 0, Work(), [], []))
@@ -123,6 +127,7 @@ class DryRun(Listener):
         with self.mesh.backend.device.metered(self._usage):
             self._trainer = Trainer(model, self.mesh, config, dtype, None)
             self.mesh, self.teacher_bytes = self._trainer.mesh, self._trainer.teacher_bytes
+            self.checkpoint_bytes = 4 * sum(len(write.run) for write in self._trainer.optimizer.checkpoint_shards())
             self._trainer.step(packs, max(sum(pack.target_count for pack in packs), 1), config.optim.lr)
             self.on_scope("")
         self._trainer = None
@@ -135,7 +140,8 @@ class DryRun(Listener):
     @property
     def peak(self) -> PeakMemory:
         phase = max(self.phases, key=lambda phase: sum(phase.memory.values()))
-        return PeakMemory(self.mesh.rank, self.mesh.index("pp"), phase.place, sum(phase.memory.values()), phase.memory)
+        stage, total = self.mesh.index("pp"), sum(phase.memory.values())
+        return PeakMemory(self.mesh.rank, stage, phase.place, total, phase.memory, self._usage.host_peak)
 
     def on_collective(self, entry: CollectiveRecord) -> None:
         self._current.collectives.append(entry)
@@ -143,7 +149,7 @@ class DryRun(Listener):
     def on_work(self, work: object) -> None:
         self._current.reported.append(work)
         if isinstance(work, AttentionWork):
-            self._usage.work.attention_flops += work.flops(self.mesh.index("sp"))
+            self._usage.work.attention_flops += work.flops(work.sp_index)
 
     def on_scope(self, place: str) -> None:
         usage, ended, state = self._usage, self._current, self._trainer.sizes() if self._trainer else {}

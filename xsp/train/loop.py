@@ -36,11 +36,13 @@ class ParamProvider(Protocol):
 
 @dataclass(frozen=True)
 class ActivationPolicy:
-    """The options that reduce activation memory. The fields are the `train` config keys of the same names."""
+    """What is kept for the backward pass. The first three fields are the `train` config keys of the same names."""
 
     recompute: str = "none"
     offload: bool = False
     mlp_tile: int = 0
+    defers_weights: bool = False
+    """Whether `backward` leaves the weight gradients to `backward_weights`, as in a zero-bubble schedule."""
 
 
 class LossWeights(NamedTuple):
@@ -51,10 +53,11 @@ class LossWeights(NamedTuple):
 
 
 class MicrobatchRun:
-    """The forward and backward pass of one micro-batch through a pipeline stage's blocks.
+    """The forward and backward pass of one micro-batch through the blocks of a virtual stage.
 
     Several runs can be in progress at once, and can finish in any order. The forward pass adds each router's token
-    counts to `tokens_per_expert`. `frozen` is the model's `frozen_prefix`, where the backward pass stops.
+    counts to `tokens_per_expert`. `frozen` is the model's `frozen_prefix`, where the backward pass stops. `head` is
+    the model's last block.
     """
 
     def __init__(
@@ -68,19 +71,17 @@ class MicrobatchRun:
         frozen: Collection[Block] = (),
         loss_function: LossFunction | None = None,
         label: str = "",
+        head: Block | None = None,
     ) -> None:
-        self._provider, self._tokens_per_expert, stage = (
-            provider,
-            {} if tokens_per_expert is None else tokens_per_expert,
-            shard.mesh.index("pp"),
-        )
-        self._recorder, self._label = shard.mesh.recorder, label
+        self._provider, self._tokens_per_expert = provider, {} if tokens_per_expert is None else tokens_per_expert
+        self._recorder, self._ops, self._label = shard.mesh.recorder, shard.mesh.ops, label
         # The backward pass of the model's last block follows immediately, so recomputing it would save nothing.
-        last = ActivationPolicy(mlp_tile=policy.mlp_tile) if stage == shard.mesh.dims.pp - 1 else policy
+        # It also computes its weight gradient in forward, so there is nothing to defer.
+        last = ActivationPolicy(mlp_tile=policy.mlp_tile)
         self._runs = [
-            _BlockRun(block, shard, last if block is blocks[-1] else policy, loss_weights, loss_function)
-            for block in blocks
+            _BlockRun(block, shard, last if block is head else policy, loss_weights, loss_function) for block in blocks
         ]
+        self._unfinished: list[tuple[Block, list[Callable[[], None]]]] = []
         self._frozen = sum(block in frozen for block in blocks)
 
     def forward(self, x: Tensor | None = None, *, no_grad: bool = False) -> Tensor:
@@ -108,8 +109,20 @@ class MicrobatchRun:
             self._recorder.enter_scope(f"{run.block.name} (backward)")
             with self._provider.unshard(run.block, self._runs[-1].block if self._runs else None) as weights:
                 grad = run.backward(weights, grad)
-            collect(run.block)
+            if run.deferred is None:
+                collect(run.block)
+            else:
+                self._unfinished.append((run.block, run.deferred))
         return grad
+
+    def backward_weights(self, collect: Collect) -> None:
+        """Compute the weight gradients that `backward` has deferred. That needs no weights."""
+        for block, writes in self._unfinished:
+            self._recorder.enter_scope(f"{block.name} (weight gradients)")
+            with self._ops.no_grad():
+                while writes:
+                    writes.pop(0)()
+            collect(block)
 
 
 class _BlockRun:
@@ -134,6 +147,7 @@ class _BlockRun:
         self._reload: Callable[[], Pending[Tensor]] | None = None
         self._input: Pending[Tensor | None] = Pending.ready(None)
         self._pullback: Pullback | None = None
+        self.deferred: list[Callable[[], None]] | None = [] if policy.defers_weights else None
 
     def forward(self, weights: FlatWeights, x: Tensor | None) -> Tensor:
         if self._policy.recompute == "none":
@@ -166,5 +180,5 @@ class _BlockRun:
         return y, lambda grads: pullback([*grads, *ones])
 
     def _run(self, weights: FlatWeights, anchor: Tensor | None, x: Tensor | None = None) -> Tensors:
-        y, aux_loss = self.block(replace(weights, anchor=anchor), x, self._shard, self.memo)
+        y, aux_loss = self.block(replace(weights, anchor=anchor, deferred=self.deferred), x, self._shard, self.memo)
         return [y] if aux_loss is None else [y, aux_loss]

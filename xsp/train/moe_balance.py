@@ -13,6 +13,7 @@ from xsp.layout.shard import Ints
 from xsp.nn.model import Model
 from xsp.nn.parameter import Role
 from xsp.train.optim.flat_param import FlatParam
+from xsp.train.step_loss import counted_here
 
 
 def check_balance(moe: MoeConfig, model: Model) -> None:
@@ -33,10 +34,8 @@ def balance_loss_weight(moe: MoeConfig, micro_batches: Sequence[Pack], mesh: Mes
     """Return the weight of one document's load-balancing loss. The loss is a mean over all documents of the step."""
     if not moe.balance_loss:
         return 0.0
-    local_documents = sum(len(pack.cu_seqlens) - 1 for pack in micro_batches)
-    return moe.balance_loss / max(
-        float(mesh.gather_numbers([local_documents]).sum()) * mesh.dims.dp / mesh.dims.world, 1.0
-    )
+    documents = sum(len(pack.cu_seqlens) - 1 for pack in counted_here(micro_batches, mesh))
+    return moe.balance_loss / max(float(mesh.gather_numbers([documents]).sum()), 1.0)
 
 
 def expert_load(tokens_per_expert: Mapping[str, Ints], mesh: Mesh) -> float:

@@ -18,8 +18,8 @@ class StepLoss:
     def __init__(self, objective: Objective, micro_batches: Sequence[Pack], total_targets: int, mesh: Mesh) -> None:
         self._objective, self._mesh, self.counts = objective, mesh, StepCounts(total_targets)
         if not objective.splits_documents:
-            own = StepCounts.of(micro_batches, objective.group_size)
-            totals = mesh.gather_numbers(own).sum(0) * mesh.dims.dp / mesh.dims.world
+            own = StepCounts.of(counted_here(micro_batches, mesh), objective.group_size)
+            totals = mesh.gather_numbers(own).sum(0)
             self.counts = StepCounts(*(round(total) for total in totals))
         self.denominator = float(objective.denominator(self.counts)) or 1.0
         self.sums = mesh.ops.zeros([1 + len(objective.metrics)], "float32")
@@ -36,6 +36,12 @@ class StepLoss:
                 values = (terms.loss, *(terms.metrics[name] for name in names))
                 self.sums = self.sums + ops.concat([ops.reshape(value, [1]) for value in values])
         return terms.loss
+
+
+def counted_here(micro_batches: Sequence[Pack], mesh: Mesh) -> list[Pack]:
+    """Return the micro-batches that this rank adds to a count over all ranks, so that each counts once."""
+    position, is_first = mesh.dims.position(mesh.rank), not (mesh.index("tp") or mesh.index("pp"))
+    return [pack for pack in micro_batches if is_first and position % (pack.sp or mesh.dims.sp) == 0]
 
 
 def with_default_fields(shard: MeshShard, objective: Objective, *, placeholders: bool = False) -> MeshShard:

@@ -51,17 +51,14 @@ def open_teacher(path: str, vocabulary: int, dims: ParallelDims) -> tuple[ModelS
 
 
 class Teacher:
-    """This rank's part of the teacher. Its layers are divided evenly among the pipeline stages."""
+    """This rank's part of the teacher. It has the student's pipeline, with its own division of the layers."""
 
     def __init__(self, path: str, vocabulary: int, mesh: Mesh, dtype: str, zero_config: ZeroConfig) -> None:
         source, self._model = open_teacher(path, vocabulary, mesh.dims)
         self.mesh = mesh.including(zero_config.groups(self._model, dims := replace(mesh.dims, pp_layers=None)))
         with about_the_teacher():
             stored = PretrainedWeights(source.fetch_weights(), self._model) if mesh.ops.holds_values else None
-        read, self._blocks = (
-            InitialWeights(self._model, stored, None, 0).read,
-            self._model.stage(dims, mesh.index("pp")),
-        )
+        read, self._chunks = InitialWeights(self._model, stored, None, 0).read, self._model.chunks(dims)
         self.weights = DistributedOptimizer(self._model, replace(self.mesh, dims=dims), dtype, read, zero_config)
 
     def run(self, shards: Sequence[MeshShard], policy: ActivationPolicy) -> None:
@@ -76,10 +73,8 @@ class Teacher:
             head.shard.shared_cache[TEACHER] = self._logits(lambda: reload().wait())
             return head.ops.zeros([], "float32")
 
-        start = partial(
-            MicrobatchRun, self._blocks, self.weights, policy=policy, loss_function=keep, label=TEACHER_SCOPE
-        )
-        run_stage(shards, start, self.weights, None, self._model.width)
+        start = partial(MicrobatchRun, policy=policy, loss_function=keep, label=TEACHER_SCOPE)
+        run_stage(shards, self._chunks, start, self.weights, None, self._model.width)
 
     @contextmanager
     def _logits(self, hidden: Callable[[], Tensor]) -> Iterator[TeacherLogits]:

@@ -17,7 +17,7 @@ from xsp.config.schema import Config
 from xsp.errors import InputError
 from xsp.hub.weights.initial import InitialWeights, SliceReader
 from xsp.hub.weights.reader import WeightReader
-from xsp.layout.dims import ParallelDims
+from xsp.layout.dims import ZERO_BUBBLE, ParallelDims
 from xsp.layout.pack import Pack
 from xsp.layout.shard import Ints, even_split
 from xsp.nn.head_outputs import HeadOutputs
@@ -25,6 +25,7 @@ from xsp.nn.lora.factors import step_dropout_seed
 from xsp.nn.model import Model
 from xsp.nn.parameter import CheckpointSlice, Parameter, ParamShard
 from xsp.objectives.registry import objective_of
+from xsp.train.balance.balancer import Balancer, balance_groups
 from xsp.train.loop import ActivationPolicy, LossFunction, LossWeights, MicrobatchRun
 from xsp.train.moe_balance import balance_loss_weight, check_balance, expert_load, update_expert_bias
 from xsp.train.optim.bucket import Bucket
@@ -81,7 +82,8 @@ class Trainer:
             _check_frozen(model, saved)
         if pretrained and not saved:
             _check_ties(model, pretrained, mesh)
-        self.mesh = mesh.including(zero_config.groups(model, mesh.dims))
+        self.mesh = mesh.including([*zero_config.groups(model, mesh.dims), *balance_groups(config, mesh.dims)])
+        self.balancer = Balancer(model, config, mesh.dims, dtype, mesh.backend.device.hardware)
         self.objective, self._teacher = objective_of(config.objective), None
         if path := self.objective.teacher_path:
             self._teacher = Teacher(path, model.vocabulary, self.mesh, dtype, zero_config)
@@ -89,12 +91,15 @@ class Trainer:
         self.metrics: dict[str, float] = {}
         """The objective's metrics in the last step."""
         self._model, self._config, self._blocks = model, config, model.stage(mesh.dims, mesh.index("pp"))
+        self._chunks = model.chunks(mesh.dims)
         self.optimizer_steps = saved.manifest.updates if saved else 0
         self.skipped_steps = saved.manifest.skipped if saved else 0
         """The number of steps that the run has counted against `train.skip_nonfinite`."""
         self._tokens_per_expert: dict[str, Ints] = {}
         moments = [partial(_read_saved, saved, kind) for kind in (EXP_AVG, EXP_AVG_SQ)] if saved else []
-        self.optimizer = DistributedOptimizer(model, self.mesh, dtype, read, zero_config, moments)
+        self.optimizer = DistributedOptimizer(
+            model, self.mesh, dtype, read, zero_config, moments, offload=config.optim.offload
+        )
 
     def step(self, micro_batches: Sequence[Pack], total_targets: int, lr: float) -> StepResult:
         """Run one training step. A step with no targets, or with a non-finite loss or gradient, changes nothing."""
@@ -121,7 +126,7 @@ class Trainer:
         All ranks must pass the same number of micro-batches, which may be empty.
         """
         mesh, ops, train = self.mesh, self.mesh.ops, self._config.train
-        policy = ActivationPolicy(train.recompute, train.offload, train.mlp_tile)
+        policy = ActivationPolicy(train.recompute, train.offload, train.mlp_tile, mesh.dims.pp_schedule == ZERO_BUBBLE)
         dropout_seed = step_dropout_seed(train.seed, self.optimizer_steps)
         mesh.recorder.enter_scope("the step's start")
         balance, self._tokens_per_expert = balance_loss_weight(self._config.moe, micro_batches, mesh), {}
@@ -133,15 +138,14 @@ class Trainer:
         weights = LossWeights(1 / loss.denominator, balance)
         start = partial(
             MicrobatchRun,
-            self._blocks,
-            self.optimizer,
             policy=policy,
             loss_weights=weights,
             tokens_per_expert=self._tokens_per_expert,
             frozen=self._model.frozen_prefix,
             loss_function=loss,
+            head=self._model.head,
         )
-        run_stage(shards, start, self.optimizer, weights.target, self._model.width)
+        run_stage(shards, self._chunks, start, self.optimizer, weights.target, self._model.width)
         mesh.recorder.enter_scope("the gradient's norm")
         partial_sums = ops.report(ops.concat([loss.sums, ops.reshape(self.optimizer.squared_norm(), [1])])).tolist()
         summed_loss, *sums, squared_norm = mesh.gather_numbers(partial_sums).sum(0).tolist()
@@ -204,8 +208,8 @@ class Trainer:
 
     def _forward(self, shards: Sequence[MeshShard], loss_function: LossFunction) -> None:
         policy = ActivationPolicy(mlp_tile=self._config.train.mlp_tile)
-        start = partial(MicrobatchRun, self._blocks, self.optimizer, policy=policy, loss_function=loss_function)
-        run_stage(shards, start, self.optimizer, None, self._model.width)
+        start = partial(MicrobatchRun, policy=policy, loss_function=loss_function)
+        run_stage(shards, self._chunks, start, self.optimizer, None, self._model.width)
 
     def export(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """Yield the full tensors of `Model.trained_shapes`, in the compute dtype or, for a LoRA adapter, in float32.
@@ -228,7 +232,7 @@ class Trainer:
 
     def gradients(self) -> Iterator[tuple[ParamShard, Tensor]]:
         """Yield each trainable parameter shard with its reduced gradient, between `forward_backward` and `update`."""
-        return self._gathered(lambda bucket: bucket.gradient)
+        return self._gathered(Bucket.final_gradient)
 
     def masters(self) -> Iterator[tuple[ParamShard, Tensor]]:
         """Yield each trainable parameter shard with its float32 master weights, which also show very small updates."""

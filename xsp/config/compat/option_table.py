@@ -328,6 +328,22 @@ _WITH_A_KEY = [
         mindspeed="swap_attention",
         paddle="offload_recompute_inputs",
     ),
+    *_row(
+        "optim.offload",
+        "The 16-bit weights stay on the device.",
+        veomni="fsdp_config.offload enable_fsdp_offload",
+        megatron="optimizer_cpu_offload",
+        xtuner="cpu_offload",
+        paddle="tensorwise_offload_optimizer",
+    ),
+    *_row(
+        "parallel.pp_chunks",
+        "It is the number of virtual stages on each rank.",
+        megatron="num_layers_per_virtual_pipeline_stage",
+        swift="virtual_pipeline_model_parallel_size",
+        paddle="virtual_pipeline_model_parallel_size virtual_pp_degree",
+    ),
+    *_row("output.async_save", megatron="async_save"),
     *_row("train.seed", hf="seed data_seed", megatron="seed", xtuner="seed", paddle="seed"),
     *_row(
         "train.deterministic",
@@ -567,20 +583,6 @@ _WITHOUT_A_KEY = [
         veomni="attn_implementation ops_implementation.*",
         megatron="use_flash_attn",
         paddle="_attn_implementation",
-    ),
-    *_row(
-        None,
-        "xsp keeps weights and optimizer state on the device. parallel.zero shards them.",
-        veomni="fsdp_config.offload enable_fsdp_offload",
-        xtuner="cpu_offload",
-        paddle="tensorwise_offload_optimizer",
-    ),
-    *_row(
-        None,
-        "xsp has no interleaved schedule. A larger train.global_batch shrinks the pipeline bubble.",
-        megatron="num_layers_per_virtual_pipeline_stage",
-        swift="virtual_pipeline_model_parallel_size",
-        paddle="virtual_pipeline_model_parallel_size virtual_pp_degree",
     ),
     *_row(None, "Experts are always sharded over all tp ranks.", megatron="expert_tensor_parallel_size"),
     *_row(

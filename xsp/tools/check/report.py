@@ -1,6 +1,7 @@
 """The verdicts, summary lines, warnings and JSON keys that `xsp check` and `xsp plan` have in common."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from xsp.formatting import counted, size_text
@@ -11,6 +12,7 @@ from xsp.run.trainable import describe_parameters
 from xsp.tools.check.request import CheckRequest, Findings
 from xsp.tools.check.target import Target
 from xsp.tools.dryrun import PeakMemory
+from xsp.train.pipeline.simulator import bubble
 
 SEARCH_HINT = "xsp plan --search lists the layouts that fit."
 _LARGE_BUBBLE = 0.2
@@ -65,7 +67,15 @@ def layout_text(request: CheckRequest) -> str:
     """Return a phrase such as "32 ranks (dp 8 x sp 4), ZeRO-3, full activation checkpointing"."""
     zero, train = request.config.parallel.zero, request.config.train
     parts = [layout(request.dims), f"ZeRO-{zero}" if zero else "no ZeRO", _CHECKPOINTING[train.recompute]]
-    return ", ".join(parts + ["chunked MLP"] * bool(train.mlp_tile))
+    dims = request.dims
+    options = {
+        "chunked MLP": train.mlp_tile,
+        "offloaded activations": train.offload,
+        "offloaded optimizer": request.config.optim.offload,
+        f"{dims.pp_chunks} virtual stages per rank": dims.pp_chunks > 1,
+        "zero-bubble schedule": request.schedule.splits_backward,
+    }
+    return ", ".join([*parts, *filter(options.get, options)])
 
 
 def summary(request: CheckRequest) -> list[str]:
@@ -80,27 +90,25 @@ def summary(request: CheckRequest) -> list[str]:
     ]
 
 
-def micro_batches_text(count: int) -> str:
-    return f"{count:,} micro-batch{'es' * (count != 1)}"
-
-
-def bubble(stages: int, micro_batches: int) -> float:
-    """Return the fraction of a step during which each pipeline stage is idle, if all stages take equally long."""
-    return (stages - 1) / (micro_batches + stages - 1)
+def micro_batches_text(number: int) -> str:
+    return f"{number:,} micro-batch{'es' * (number != 1)}"
 
 
 def warnings(request: CheckRequest) -> Iterator[str]:
     """Yield a warning for each setting that is valid but probably slow or unintended."""
     dims, sampler = request.dims, request.sampler
     concurrent = dims.dp * sampler.micro_batch
-    if (idle := bubble(dims.pp, request.micro_batches)) > _LARGE_BUBBLE:
-        enough = round((dims.pp - 1) * (1 / _LARGE_BUBBLE - 1))
+    if (idle := bubble(schedule := request.schedule)) > _LARGE_BUBBLE:
+        enough = next(n for n in count(schedule.batches) if bubble(schedule._replace(batches=n)) <= _LARGE_BUBBLE)
+        others = ["train.micro_batch=1"] * (sampler.micro_batch > 1) + ["a larger parallel.pp_chunks"]
+        others += ["parallel.pp_schedule=zero-bubble"] * (not schedule.splits_backward)
         yield (
             f"The pipeline bubble is {idle:.0%} of each step, with {dims.pp} stages and "
             f"{micro_batches_text(request.micro_batches)}. train.global_batch={enough * concurrent} would give "
-            f"{micro_batches_text(enough)} and a bubble of {_LARGE_BUBBLE:.0%}."
+            f"{micro_batches_text(enough)} and a bubble of at most {_LARGE_BUBBLE:.0%}. At the same global batch, try "
+            f"{' or '.join(others)}."
         )
-    if remainder := sampler.global_batch % concurrent:
+    if (remainder := sampler.global_batch % concurrent) and request.sp_degrees[-1] <= dims.sp:
         below = sampler.global_batch - remainder
         nearest = " or ".join(str(n) for n in (below, below + concurrent) if n)
         yield (
@@ -123,6 +131,7 @@ def json_fields(request: CheckRequest | None, found: Findings) -> dict[str, Any]
         "ok": not found.problems,
         "peak_memory": found.peak and found.peak.total,
         "memory_estimate": _memory_estimate(request, found.peak.total) if request and found.peak else None,
+        "host_memory": found.peak and found.host,
         "device_memory": request and request.target.memory,
         "world": request and request.dims.world,
         "mesh": request and request.dims.degrees,

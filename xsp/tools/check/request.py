@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from typing import TypeVar
 
 import numpy as np
 
-from xsp.comm.mesh import standard_groups
+from xsp.comm.mesh import Channel, standard_groups
 from xsp.config.load import load_leniently
 from xsp.config.schema import Config, ParallelConfig
 from xsp.data.dataset import PackedDataset
@@ -23,6 +23,7 @@ from xsp.layout.pack import Pack, pack
 from xsp.layout.shard import even_split
 from xsp.nn.model import Model
 from xsp.objectives.registry import objective_of
+from xsp.run.batches import Batches
 from xsp.run.data import DataPreparer, eval_config, with_validation
 from xsp.run.job import check_profile, dims_of
 from xsp.run.run_dir import unwritable
@@ -30,12 +31,16 @@ from xsp.run.trainable import TrainableModel
 from xsp.tools.check.overhead import Overhead
 from xsp.tools.check.target import Target
 from xsp.tools.dryrun import DryRun, MicrobatchWithPeers, PeakMemory
+from xsp.train.balance.assignment import Round, StepWork, share_of
+from xsp.train.balance.balancer import Balancer, StepDocuments, is_balanced
 from xsp.train.moe_balance import check_balance
 from xsp.train.optim.zero import ZeroConfig
+from xsp.train.pipeline.schedules import Schedule
 from xsp.train.trainer import check_teacher
 
 T = TypeVar("T")
 _ABSENT = "absent"
+_SAMPLED_DOCUMENTS = 50_000
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class CheckRequest:
     dtype: str
     dataset: PackedDataset | None
     """None if there is no data. Every pack is then assumed to be one document of `data.seq_len` tokens."""
+    sampled_steps: int = 200
+    """The most steps on which the balance is estimated."""
 
     @cached_property
     def sampler(self) -> BatchSampler:
@@ -63,6 +70,7 @@ class CheckRequest:
         """The estimated memory that a rank needs besides its tensors."""
         dims, target = self.dims, self.target
         groups = [*standard_groups(dims), *ZeroConfig.of(self.config.parallel, dims).groups(self.model, dims)]
+        groups += [(Channel.ACTIVATIONS, dims.sp_group(degree)) for degree in self.sp_degrees]
         return target.overhead.estimate(dims, groups, target.hardware.devices_per_node)
 
     @property
@@ -70,19 +78,57 @@ class CheckRequest:
         """The number of micro-batches that each rank runs in a full step."""
         return -(-self.sampler.global_batch // (self.dims.dp * self.sampler.micro_batch))
 
-    def packs(self, rank: int, step: int = 1) -> list[Pack]:
-        """Return the micro-batches of `rank` in `step`."""
-        dataset, seq_len = self.dataset, self.config.data.seq_len
-        per_dp_rank = [self.sampler.micro_batches(step, index) for index in range(self.dims.dp)]
-        tokens = dataset.token_counts if dataset else np.full(self.sampler.pack_count, seq_len)
-        full = _placeholder([] if dataset else self._full_lengths)
-        packs: list[Pack] = []
-        for concurrent in zip(*per_dp_rank, strict=True):
-            own = Pack.join([dataset[n] if dataset else full for n in concurrent[self.dims.index("dp", rank)]])
-            packs.append(
-                MicrobatchWithPeers(**vars(own), lengths=tuple(int(tokens[numbers].sum()) for numbers in concurrent))
-            )
-        return packs
+    @property
+    def schedule(self) -> Schedule:
+        """The pipeline schedule of a full step."""
+        return Schedule.of(self.dims, self.micro_batches)
+
+    @cached_property
+    def balancer(self) -> Balancer:
+        return Balancer(self.model, self.config, self.dims, self.dtype, self.target.hardware)
+
+    def documents(self, step: int) -> StepDocuments:
+        if self.dataset:
+            return Batches(self.dataset, self.sampler).documents(step)
+        by_rank, size = (
+            (self.sampler.micro_batches(step, index) for index in range(self.dims.dp)),
+            len(self._full_lengths),
+        )
+        counts = [[len(packs) * size for packs in concurrent] for concurrent in zip(*by_rank, strict=True)]
+        lengths = np.resize(self._full_lengths, sum(map(sum, counts)))
+        budget = sum(self._full_lengths) * self.sampler.micro_batch
+        return StepDocuments(lengths, lengths - 1.0, counts, budget, lambda own: _placeholder(lengths[own]))
+
+    @cached_property
+    def dealt_steps(self) -> list[tuple[StepWork, list[Round]]]:
+        """The work and the assignment of some steps that are evenly spread over the first epoch."""
+        steps = min(self.sampler.steps, self.sampler.steps_per_epoch)
+        sample = min(steps, self.sampled_steps, max(_SAMPLED_DOCUMENTS // len(self.documents(1).lengths), 4))
+        found = (self.documents(1 + number * steps // sample) for number in range(sample))
+        return [(self.balancer.work(documents), self.balancer.rounds(documents)) for documents in found]
+
+    @cached_property
+    def sp_degrees(self) -> list[int]:
+        """The sizes of the sp groups in `dealt_steps`."""
+        if not is_balanced(self.config, self.dims):
+            return [self.dims.sp]
+        return sorted({share.degree for _, rounds in self.dealt_steps for shares in rounds for share in shares})
+
+    def packs(self, ranks: Iterable[int], step: int = 1, limit: int | None = None) -> dict[int, list[Pack]]:
+        """Return the first `limit` micro-batches of each of the `ranks` in `step`."""
+        documents, dims = self.documents(step), self.dims
+        rounds = self.balancer.rounds(documents)[:limit]
+        tokens = self.balancer.work(documents).tokens
+
+        @cache  # The ranks of a group share its pack. A copy for each would take gigabytes for long sequences.
+        def micro_batch(number: int, first: int) -> Pack:
+            own = self.balancer.read(documents, share_of(rounds[number], first))
+            return MicrobatchWithPeers(**vars(own), tokens_of=cache(partial(_tokens_of, dims, rounds[number], tokens)))
+
+        return {
+            rank: [micro_batch(n, share_of(shares, dims.position(rank)).first) for n, shares in enumerate(rounds)]
+            for rank in ranks
+        }
 
     @property
     def _full_lengths(self) -> list[int]:
@@ -101,6 +147,13 @@ class CheckRequest:
         return DryRun.of(self.target.meta_backend(), self.dims, rank)
 
 
+def _tokens_of(dims: ParallelDims, shares: Round, tokens: Sequence[int], rank: int) -> int:
+    """Return the number of tokens that the tp group of `rank` holds in a round."""
+    _, degree, examples = share_of(shares, dims.position(rank))
+    (own,) = even_split(sum(tokens[n] for n in examples), degree)[dims.with_sp(degree).index("sp", rank)]
+    return len(own)
+
+
 def _placeholder(lengths: Iterable[int]) -> Pack:
     return pack({"input_ids": np.zeros(length, np.int64)} for length in lengths)
 
@@ -113,6 +166,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     peak: PeakMemory | None = None
     """The highest peak of any dry run. With the job's overhead, it decides whether the job fits."""
+    host: int = 0
+    """The most host memory that a rank needs for offloaded tensors and for the copy that an async save writes."""
     too_large: bool = False
     """Whether the job exceeds the device's memory. If so, that is the last of `problems`."""
 
@@ -175,7 +230,8 @@ def _dtype(config: Config, target: Target) -> str:
 def _single_axis_layouts(config: Config) -> list[ParallelDims]:
     """Return one layout per degree, so that degrees that conflict with each other are still checked for the model."""
     parallel = config.parallel
-    layers = parallel.pp_layers if len(parallel.pp_layers) == parallel.pp and parallel.pp_layers != "auto" else None
+    is_list = isinstance(parallel.pp_layers, tuple)
+    layers = parallel.pp_layers if is_list and len(parallel.pp_layers) == parallel.pp else None
     return [
         ParallelDims(tp=parallel.tp),
         ParallelDims(dp=parallel.ep, ep=parallel.ep),

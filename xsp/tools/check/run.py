@@ -3,6 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from xsp.tools.check.report import SEARCH_HINT, memory_advice
 from xsp.tools.check.request import CheckRequest, Findings
 from xsp.tools.check.target import USABLE_FRACTION
 from xsp.tools.dryrun import DryRun, PeakMemory
+from xsp.train.pipeline.simulator import batches_until_peak
 
 _MAX_RANKS_CHECKED_IN_FULL = 8
 _NEARLY_FULL = 0.98
@@ -28,32 +30,28 @@ def dry_run_ranks(
 ) -> dict[int, DryRun]:
     """Dry-run `step` on each of `ranks`, and add errors, mismatched collectives and the peak memory to `found`.
 
-    Unless `complete` is set, only the first pp + 2 micro-batches run, because the later ones repeat their behaviour.
+    Unless `complete` is set, only the micro-batches up to the peak memory run, because later ones repeat them.
     The result is empty if a rank raised an error.
     """
-    limit = batches_until_peak(request.dims.pp)
-    # The ranks of one dp index share their packs. A copy for each rank would take gigabytes for long sequences.
-    dp_ranks = {request.dims.index("dp", rank): rank for rank in ranks}
-    shared = {index: request.packs(rank, step)[: None if complete else limit] for index, rank in dp_ranks.items()}
-    packs = {rank: shared[request.dims.index("dp", rank)] for rank in ranks}
+    limit = batches_until_peak(request.schedule)
+    packs = request.packs(ranks, step, None if complete else limit)
     if not (dry_runs := _run_each(request, packs, found)):
         return {}
     if mismatch := first_mismatch({rank: dry_run.collectives for rank, dry_run in dry_runs.items()}):
         found.problems.append(mismatch)
     measured = list(dry_runs.values())
     if request.target.memory:
-        largest = request.largest_micro_batch()
-        if max(len(pack) for own in packs.values() for pack in own) < len(largest) * _NEARLY_FULL:
-            first_ranks = {request.dims.index("pp", rank): rank for rank in reversed(ranks)}.values()
-            worst_case = dict.fromkeys(first_ranks, [largest] * min(request.micro_batches, limit))
-            measured += _run_each(request, worst_case, found).values()
+        largest, sp = request.largest_micro_batch(), request.dims.sp
+        first_ranks = {request.dims.index("pp", rank): rank for rank in reversed(ranks)}.values()
+        # The widest group may need more memory for the same tokens per rank, since it has more copies of K and V.
+        for degree in dict.fromkeys([sp, max(sp, *request.sp_degrees)]):
+            fullest = max((len(pack) for own in packs.values() for pack in own if pack.sp == degree), default=0)
+            if fullest < len(largest) * degree / sp * _NEARLY_FULL and (degree == sp or request.dataset):
+                worst_case = replace(Pack.join([largest] * (degree // sp)), sp=degree)
+                measured += _run_each(request, dict.fromkeys(first_ranks, [worst_case] * limit), found).values()
+    found.host = max(run.peak.offloaded + run.checkpoint_bytes * request.config.output.async_save for run in measured)
     _check_memory(request, max((dry_run.peak for dry_run in measured), key=lambda peak: peak.total), found)
     return dry_runs
-
-
-def batches_until_peak(stages: int) -> int:
-    """Return how many micro-batches it takes to reach peak memory: a full pipeline, plus the gradient buffers."""
-    return stages + 2
 
 
 def _run_each(request: CheckRequest, packs: Mapping[int, Sequence[Pack]], found: Findings) -> dict[int, DryRun]:

@@ -21,6 +21,7 @@ from xsp.nn.model import Model
 from xsp.run.job import Job, dims_of, ranks_to_run
 from xsp.run.trainable import TrainableModel, build_base, with_trainable
 from xsp.tools.doctor import installed
+from xsp.train.balance.balancer import balance_groups
 from xsp.train.optim.zero import ZeroConfig
 from xsp.train.trainer import check_layout
 
@@ -81,10 +82,10 @@ class DoctorRequest:
         return with_trainable(build_base(self.source, self.config), self.config)
 
     def groups(self) -> list[tuple[Channel, GroupSpec]]:
-        """Return the process groups for ZeRO and the weights, which a mesh does not create by default."""
+        """Return the process groups for the weights and for `parallel.balance`, which a mesh lacks by default."""
         sharding = ZeroConfig.of(self.config.parallel, self.dims)
         if self.source:
-            return sharding.groups(self.model, self.dims)
+            return [*sharding.groups(self.model, self.dims), *balance_groups(self.config, self.dims)]
         return [(Channel.WEIGHTS, group_spec) for group_spec in sharding.shard_and_replica_groups(DP_SP, self.dims)]
 
     def pack(self, rank: int) -> Pack:

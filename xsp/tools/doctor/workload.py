@@ -18,10 +18,11 @@ from xsp.api.ops import numpy_dtype
 from xsp.api.portable.moe import even_choices
 from xsp.comm.flight_recorder import CollectiveLog
 from xsp.comm.mesh import Channel, Mesh, MeshShard, standard_groups
+from xsp.comm.token_dispatcher import expert_chunks
 from xsp.config.schema import Config
 from xsp.layout.dims import SP, TP, GroupSpec, ParallelDims, RankCoord
 from xsp.layout.pack import Pack
-from xsp.layout.shard import Shard
+from xsp.layout.shard import Shard, even_split
 from xsp.nn.model import Model
 from xsp.nn.parameter import Role
 from xsp.nn.workload import AttentionShape, LinearAttentionShape, RoutingShape
@@ -30,6 +31,8 @@ from xsp.sequence.linear.conv import Halo
 from xsp.sequence.linear.state import StateExchange, scan_segments
 from xsp.tools.dryrun import CollectiveSpec
 from xsp.train.optim.zero import ZeroConfig
+from xsp.train.pipeline.schedules import Schedule
+from xsp.train.pipeline.simulator import Transfer, actions
 
 _WIDTH = 128
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 1 << 18, 1 << 24
@@ -155,24 +158,26 @@ def _tp_calls(shard: Shard[RankCoord], width: int, dtype: str) -> Iterator[Colle
 def _ep_calls(routing: RoutingShape, shard: Shard[RankCoord], width: int, dtype: str) -> Iterator[CollectiveSpec]:
     """Yield the MoE dispatch and combine all-to-alls, assuming uniform routing and the same pack on every dp rank."""
     (dims, rank), members = shard.mesh, shard.mesh.members(shard.mesh.dims.experts)
-    tokens = (sum(map(len, shard.sp_ranges[dims.index("sp", member)])) for member in members)
-    expert_ranks = (even_choices(n, routing.top_k, routing.experts) // (routing.experts // dims.ep) for n in tokens)
-    rows = np.stack([np.bincount(own.ravel(), minlength=dims.ep) for own in expert_ranks])
-    out, back = (tuple(counts[members.index(rank)].tolist()) for counts in (rows, rows.T))
-    for send, receive in ((out, back), (back, out)):
-        yield CollectiveSpec("all_to_all", dims.experts, Channel.ACTIVATIONS, (sum(send), width), dtype, send, receive)
+    totals = (sum(map(len, shard.sp_ranges[dims.index("sp", member)])) for member in members)
+    tokens = (len(even_split(total, dims.tp)[dims.index("tp", rank)][0]) for total in totals)
+    choices = (even_choices(n, routing.top_k, routing.experts).ravel() for n in tokens)
+    counts = np.stack([np.bincount(own, minlength=routing.experts).reshape(dims.ep, -1) for own in choices])
+    for chunk in expert_chunks(routing.experts, dims.ep):
+        rows = counts[..., chunk].sum(2)
+        out, back = (tuple(sizes[members.index(rank)].tolist()) for sizes in (rows, rows.T))
+        for send, receive in ((out, back), (back, out)):
+            shape = sum(send), width
+            yield CollectiveSpec("all_to_all", dims.experts, Channel.ACTIVATIONS, shape, dtype, send, receive)
 
 
 def _pp_calls(shard: Shard[RankCoord], width: int, dtype: str) -> Iterator[CollectiveSpec]:
-    """Yield the pipeline's sends and receives with each neighbouring stage: activations forward, gradients back."""
+    """Yield the transfers that the pipeline schedule has for one micro-batch."""
     dims, stage = shard.mesh.dims, shard.mesh.dims.index("pp", shard.mesh.rank)
-    for earlier in range(max(stage - 1, 0), min(stage + 1, dims.pp - 1)):
-        across = (0, len(shard)) if stage == earlier else (len(shard), 0)
-        for sender in (earlier, earlier + 1):
-            send, receive = (across, (0, 0)) if stage == sender else ((0, 0), across)
-            yield CollectiveSpec(
-                "send_recv", dims.pp_neighbors(earlier), Channel.PIPELINE, (sum(send), width), dtype, send, receive
-            )
+    for action in actions(Schedule.of(dims, 1))[stage]:
+        if isinstance(action, Transfer):
+            order, link = 1 if stage < action.peer else -1, dims.pp_link(stage, action.peer)
+            send, receive = ((0, len(shard) if work else 0)[::order] for work in (action.send, action.receive))
+            yield CollectiveSpec("send_recv", link, Channel.PIPELINE, (sum(send), width), dtype, send, receive)
 
 
 def _zero_calls(model: Model, sharding: ZeroConfig, coord: RankCoord, dtype: str) -> Iterator[CollectiveSpec]:
@@ -211,6 +216,7 @@ def buffer_bytes(call: CollectiveSpec, members: int) -> int:
 def group_name(group_spec: GroupSpec, dims: ParallelDims) -> str:
     """Return a process group's name for the report, without the axes of size 1."""
     links = {dims.pp_neighbors(0): "pp's even links", dims.pp_neighbors(1): "pp's odd links"}
+    links.setdefault(dims.pp_link(0, dims.pp - 1), "pp's link from the last stage to the first")
     if group_spec in links and group_spec.name == "pp" and dims.pp > 2:
         return links[group_spec]
     return str(

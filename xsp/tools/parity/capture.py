@@ -23,6 +23,7 @@ from xsp.tools.parity.inputs import chosen_steps
 from xsp.tools.parity.probe_points import GRADIENT, OUTPUT, START, UPDATE, ProbePoint
 from xsp.tools.parity.sketch import SIDE, Sketch, sketch
 from xsp.tools.parity.weights import part_to_sketch, sketch_of
+from xsp.train.balance.balancer import StepDocuments
 
 _ROW = "parity_row"
 """The name of a per-token field that holds the token's index within its step, which is the same in every layout."""
@@ -117,8 +118,10 @@ class _Measurement:
             pack = dataset[number]
             return replace(pack, extras={**pack.extras, _ROW: np.arange(ends[number] - len(pack), ends[number])})
 
-        batches = self._order.micro_batches(step, self._mesh.index("dp"))
-        return [Pack.join([numbered(number) for number in batch]) for batch in batches]
+        by_rank = (self._order.micro_batches(step, index) for index in range(self._mesh.dims.dp))
+        packs = [[Pack.join(list(map(numbered, own))) for own in batch] for batch in zip(*by_rank, strict=True)]
+        budget = int(dataset.token_counts.max()) * self._order.micro_batch
+        return self._trainer.balancer.micro_batches(StepDocuments.of(packs, budget), self._mesh.rank)
 
     def _add_activation(self, point: ProbePoint, x: Tensor, shard: MeshShard) -> None:
         # Without sequence parallelism in the tp group, each tp rank has a replica of the output, which must count only

@@ -4,21 +4,25 @@ The fields of these classes become the keys of `xsp plan --json`.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from xsp.api.backend import Work
 from xsp.layout.dims import SP, TP, RankCoord
 from xsp.run.data import DataPreparer
+from xsp.run.job import resolve
 from xsp.sequence.attention import AttentionWork
 from xsp.sequence.planner.mask import Mask
 from xsp.sequence.planner.plan import Plan, Tiles
-from xsp.tools.check.report import bubble, warnings
+from xsp.tools.check.report import warnings
 from xsp.tools.check.request import CheckRequest, Findings
 from xsp.tools.dryrun import DryRun, PeakMemory
+from xsp.tools.plan.extrapolation import Extrapolation, kinds_of
+from xsp.tools.plan.step_time import StepTime, imbalance
 from xsp.tools.plan.usage import StepMemory, StepTraffic, busiest_work, dry_run_step, first_step
 from xsp.train.optim.lr_scheduler import LRScheduler
+from xsp.train.pipeline.simulator import bubble
 
 _MAX_SAMPLED_PACKS = 2000
 
@@ -117,8 +121,8 @@ class SequenceSplit:
 
     @classmethod
     def of(cls, request: CheckRequest, step: int, dry_runs: Iterable[DryRun]) -> "SequenceSplit":
-        dims = request.dims
-        shard = request.packs(0, step)[0].shard(RankCoord(dims, 0))
+        shard = request.packs([0], step, 1)[0][0].shard(RankCoord(request.dims, 0))
+        dims = shard.mesh.dims
         # Every pipeline stage is included, because its layers may have other heads or another window.
         first_ranks = (run for run in dry_runs if not any(map(run.mesh.index, ("dp", "sp", "tp"))))
         reported = (work for run in first_ranks for phase in run.phases if not phase.batch for work in phase.reported)
@@ -144,6 +148,29 @@ def _plan_names(plan: Plan) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
+class Balance:
+    """The estimates for one value of `parallel.balance`."""
+
+    imbalance: float
+    """The modelled compute time of the steps over that of a perfectly even share."""
+    estimated_seconds: float
+    """The mean time of a step, including its traffic and its pipeline bubble."""
+    sp_degrees: list[int]
+
+    @classmethod
+    def by_setting(cls, request: CheckRequest) -> "dict[str, Balance]":
+        layout, pack = Extrapolation(request, kinds_of(request.model)), request.largest_micro_batch()
+        costs, found = layout.measure(pack), {}
+        costs = layout.with_deferred(costs, pack) if request.schedule.splits_backward else costs
+        for setting in ("auto", "none"):
+            own = replace(request, config=resolve(request.config, parallel={"balance": setting}))
+            own = request if own.config == request.config else own
+            seconds = StepTime(replace(layout, request=own), costs, pack).seconds()
+            found[setting] = cls(imbalance(own), seconds, own.sp_degrees)
+        return found
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Everything that `xsp plan` reports on one layout."""
 
@@ -154,6 +181,8 @@ class Explanation:
     traffic: StepTraffic
     bubble: float
     work: Work
+    balance: dict[str, Balance]
+    """For each value of `parallel.balance`."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +209,8 @@ def explain(request: CheckRequest, found: Findings) -> ExplainedJob | None:
         SequenceSplit.of(request, step, dry_runs.values()),
         StepMemory.of(request, dry_runs),
         StepTraffic.of(request, step, dry_runs),
-        bubble(request.dims.pp, request.micro_batches),
+        bubble(request.schedule),
         busiest_work(request, step, dry_runs),
+        Balance.by_setting(request),
     )
     return ExplainedJob(request, explanation, found, found.peak)

@@ -1,15 +1,16 @@
-"""Fast estimates of a layout's memory and step time, extrapolated from a dry run of a few layers."""
+"""Fast estimates of a layout's memory and of its blocks' times, extrapolated from a dry run of a few layers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from xsp.api.backend import Work
 from xsp.api.ops import numpy_dtype
 from xsp.comm.flight_recorder import CollectiveRecord
 from xsp.comm.mesh import Channel
-from xsp.layout.dims import ParallelDims
+from xsp.layout.dims import ZERO_BUBBLE, ParallelDims
 from xsp.layout.pack import Pack
 from xsp.nn.model import Block, Model
 from xsp.run.diagnostics import LOADING
@@ -17,6 +18,8 @@ from xsp.tools.check.request import CheckRequest
 from xsp.tools.dryrun import DryRun, Phase
 from xsp.tools.plan import time_model
 from xsp.train.optim.zero import ZeroConfig
+from xsp.train.pipeline.schedules import Kind
+from xsp.train.pipeline.simulator import batches_until_peak, in_flight
 from xsp.train.teacher import TEACHER_SCOPE
 
 Kinds = Mapping[Block, Block]
@@ -47,6 +50,8 @@ class _StateBytes(NamedTuple):
     """The gradient during gradient accumulation."""
     in_flight_grad: int
     """A gradient during its reduce-scatter. For a stage's first block, it lives through the next forward pass."""
+    final_grad: int
+    """What stays on the device of `reduced_grad` until the update."""
 
 
 class BlockCost(NamedTuple):
@@ -59,8 +64,15 @@ class BlockCost(NamedTuple):
     compute_seconds: float = 0.0
     seconds: float = 0.0
     """The compute time plus the communication time that does not overlap with it."""
+    weight_seconds: float = 0.0
+    """The time of the collectives for weights and gradients, which overlap with compute."""
     step_seconds: float = 0.0
     """The time of the collectives that run once per step, not once per micro-batch."""
+    forward_seconds: float = 0.0
+    deferred_seconds: float = 0.0
+    """The parts of `seconds` in the forward pass, and in the weight gradients that zero-bubble defers."""
+    deferred: int = 0
+    """The bytes that those weight gradients keep after the backward pass."""
 
 
 class ModelCosts(NamedTuple):
@@ -90,12 +102,8 @@ class Extrapolation:
 
         One block would not do: the first also creates what all layers share, and prefetches the weights of the next.
         """
-        request, blocks = self.request, self.request.model.blocks
-        samples = {kind: [block for block in blocks if self.kinds[block] is kind][:2] for kind in self.kinds.values()}
-        truncated = replace(request.model, layers=[block for own in samples.values() for block in own][1:-1])
-        dry_run = DryRun.of(request.target.meta_backend(), self._stage_dims, 0)
-        dry_run.run(truncated, request.config, request.dtype, [pack])
-        phases, hardware = {phase.place: phase for phase in dry_run.phases}, request.target.hardware
+        truncated, dry_run = self._truncated, self._dry_run(self._stage_dims, pack)
+        phases = {phase.place: phase for phase in dry_run.phases}
         start = phases["the step's start"]
         # Blocks before the first trainable block have no backward pass.
         no_backward = start._replace(collectives=[], work=Work())
@@ -105,71 +113,102 @@ class Extrapolation:
 
         costs: dict[Block, BlockCost] = {}
         transients: dict[Block, int] = {}
-        before, grad_bytes = start.saved, [state.reduced_grad for state in self._states_of(truncated.blocks)]
+        before, grad_bytes = start.saved, [state.final_grad for state in self._states_of(truncated.blocks)]
         for number, block in enumerate(truncated.blocks):
             forward, backward = phases[f"{block.name} (forward)"], phases.get(f"{block.name} (backward)", no_backward)
             kind = self.kinds[block]
             entries = phases[f"{kind.name} (forward)"].collectives + backward.collectives
-            compute_seconds = time_model.compute_seconds(time_model.slowest_rank_work(forward, backward), hardware)
+            compute_seconds = self._compute_seconds(forward, backward)
             transients[block] = max(transient(forward), transient(backward) - sum(grad_bytes[number + 1 :])) - before
+            seconds = self._seconds(compute_seconds, entries)
+            share = self._compute_seconds(forward) / (self._compute_seconds(forward) + self._compute_seconds(backward))
             costs[kind] = BlockCost(
-                forward.saved - before, transients[kind], compute_seconds, *self._seconds(compute_seconds, entries)
+                forward.saved - before, transients[kind], compute_seconds, *seconds, seconds[0] * share
             )
             before = forward.saved
         norm, update = phases["the gradient's norm"], phases["the update"]
         peak = max(map(transient, (phases[LOADING], norm, update))) - sum(grad_bytes)
-        update_seconds = time_model.compute_seconds(time_model.slowest_rank_work(norm, update), hardware)
+        update_seconds = self._compute_seconds(norm, update)
         update_seconds += self._comm_seconds(update.collectives)
         teaching = [phase for phase in dry_run.phases if phase.place.startswith(TEACHER_SCOPE)]
-        compute_seconds = sum(
-            time_model.compute_seconds(time_model.slowest_rank_work(phase), hardware) for phase in teaching
-        )
+        compute_seconds = sum(map(self._compute_seconds, teaching))
         seconds = self._seconds(compute_seconds, [entry for phase in teaching for entry in phase.collectives])
         teacher = BlockCost(dry_run.teacher_bytes, max(map(transient, teaching), default=0), compute_seconds, *seconds)
         return ModelCosts(
-            costs, peak, update_seconds / max(sum(grad_bytes), 1), transients[truncated.blocks[-2]], teacher
+            costs,
+            peak,
+            update_seconds / max(sum(state.reduced_grad for state in self._states_of(truncated.blocks)), 1),
+            transients[truncated.blocks[-2]],
+            teacher,
         )
+
+    def with_deferred(self, costs: ModelCosts, pack: Pack) -> ModelCosts:
+        """Add what the weight gradients cost in a zero-bubble schedule, from another dry run."""
+        dry_run = self._dry_run(replace(self._stage_dims, pp_schedule=ZERO_BUBBLE), pack)
+        phases, blocks = {phase.place: phase for phase in dry_run.phases}, dict(costs.blocks)
+        for block, following in reversed(list(pairwise(self._truncated.blocks))):
+            if weights := phases.get(f"{block.name} (weight gradients)"):
+                after, before = (phases[f"{each.name} (backward)"].saved for each in (block, following))
+                cost = blocks[self.kinds[block]]
+                seconds = min(self._compute_seconds(weights), cost.seconds - cost.forward_seconds)
+                blocks[self.kinds[block]] = cost._replace(
+                    deferred_seconds=seconds, deferred=max(after - before + cost.saved, 0)
+                )
+        return costs._replace(blocks=blocks)
 
     def memory(self, costs: ModelCosts | None = None) -> list[int]:
         """Return each stage's peak bytes. Without `costs`, only weights, gradients and optimizer state count."""
-        batches, peaks = self.request.micro_batches, []
+        model, peaks = self.request.model, []
+        own = {block: costs.blocks[self.kinds[block]] if costs else BlockCost(0) for block in model.blocks}
+        if costs and len(self._chunks[-1]) > 1:
+            last = own[model.blocks[-2]]
+            own[model.blocks[-2]] = last._replace(transient=max(last.transient, costs.last_transient))
         for stage, blocks in enumerate(self._stages):
             states = self._states_of(blocks)
-            own = [costs.blocks[self.kinds[block]] if costs else BlockCost(0) for block in blocks]
-            if costs and stage == len(self._stages) - 1 and len(own) > 1:
-                own[-2] = own[-2]._replace(transient=max(own[-2].transient, costs.last_transient))
-            peak = sum(state.reduced_grad for state in states) + (costs.transient if costs else 0)
-            in_flight, saved = min(len(self._stages) - stage, batches), sum(cost.saved for cost in own)
-            # In the first backward pass, gradients appear as activations are freed. In later ones, they all exist.
-            for later in (False, True)[: 1 + (batches > 1)]:
-                live = (min(in_flight, batches - later) - 1) * saved + sum(state.accumulated_grad for state in states)
-                for block, cost, state in zip(blocks, own, states, strict=True):
-                    live -= 0 if later else state.accumulated_grad
-                    peak = max(peak, live + cost.transient + states[0].in_flight_grad * (later and block is blocks[-1]))
-                    live += cost.saved
+            peak = sum(state.final_grad for state in states) + (costs.transient if costs else 0)
+            peak = max([peak, *self._backward_peaks(stage, own, dict(zip(blocks, states, strict=True)))])
             if costs:
                 peak = max(peak, costs.teacher.transient) + costs.teacher.saved // len(self._stages)
             peaks.append(peak + sum(state.persistent for state in states))
         return peaks
 
-    def seconds(self, costs: ModelCosts, tokens: int) -> float:
-        """Return the step time for micro-batches of `tokens` tokens. The slowest stage limits the pipeline."""
-        request, dims = self.request, self.request.dims
-        rows = tokens / dims.sp / (dims.tp if dims.tp_sequence_parallel else 1)
-        sent_bytes = rows * request.model.width * numpy_dtype(request.dtype).itemsize * (dims.pp > 1)
-        hardware = request.target.hardware
-        bandwidth = hardware.inter_node_bw if dims.world > hardware.devices_per_node else hardware.p2p_bw
-        send_recv = 2 * sent_bytes / bandwidth
-        per_batch, per_step = [], []
-        for blocks in self._stages:
-            own = [costs.blocks[self.kinds[block]] for block in blocks]
-            per_batch.append(send_recv + sum(cost.seconds for cost in own) + costs.teacher.seconds / dims.pp)
-            grad_bytes = sum(state.reduced_grad for state in self._states_of(blocks))
-            per_step.append(sum(cost.step_seconds for cost in own) + costs.update * grad_bytes)
-        return sum(per_batch) + (request.micro_batches - 1) * max(per_batch) + max(per_step)
+    def _backward_peaks(
+        self, stage: int, costs: Mapping[Block, BlockCost], states: Mapping[Block, _StateBytes]
+    ) -> Iterator[int]:
+        """Yield the bytes of activations and gradients in each block of each of a stage's backward passes."""
+        schedule, chunks = self.request.schedule, self._chunks
+        saved = [sum(costs[block].saved for block in chunk) for chunk in chunks]
+        deferred = [sum(costs[block].deferred for block in chunk) * schedule.splits_backward for chunk in chunks]
+        grads: dict[int, int] = {}
+        for work, waiting in in_flight(schedule._replace(batches=batches_until_peak(schedule)), stage):
+            if work.kind is not Kind.BACKWARD or not (blocks := chunks[work.chunk]):
+                continue
+            # In the first backward pass, gradients appear as activations are freed. In later ones, they all exist.
+            is_later = work.chunk in grads
+            grads[work.chunk] = sum(states[block].accumulated_grad for block in blocks)
+            live = sum(grads.values()) + deferred[work.chunk]
+            for kind, sizes in ((Kind.BACKWARD, saved), (Kind.WEIGHTS, deferred)):
+                live += sum(sizes[chunk] * count for chunk, count in waiting[kind].items())
+            for block in blocks:
+                live -= 0 if is_later else states[block].accumulated_grad
+                live -= costs[block].deferred * schedule.splits_backward
+                yield (
+                    live
+                    + costs[block].transient
+                    + states[blocks[0]].in_flight_grad * (is_later and block is blocks[-1])
+                )
+                live += costs[block].saved
 
-    def _seconds(self, compute_seconds: float, entries: Sequence[CollectiveRecord]) -> tuple[float, float]:
-        """Return a block's seconds per micro-batch and per step. Only weight and gradient traffic overlaps compute."""
+    def update_seconds(self, costs: ModelCosts) -> float:
+        """Return the time of all that happens once per step, on the slowest stage."""
+        return max(
+            sum(costs.blocks[self.kinds[block]].step_seconds for block in blocks)
+            + costs.update * sum(state.reduced_grad for state in self._states_of(blocks))
+            for blocks in self._stages
+        )
+
+    def _seconds(self, compute_seconds: float, entries: Sequence[CollectiveRecord]) -> tuple[float, float, float]:
+        """Return a block's `seconds`, `weight_seconds` and `step_seconds`."""
         zero = self.request.config.parallel.zero
         weights = [entry for entry in entries if entry.channel == Channel.WEIGHTS.value]
         per_step_collectives = ("all_reduce",) if zero == 3 else ("all_reduce", "all_gather")
@@ -177,7 +216,25 @@ class Extrapolation:
             [entry for entry in weights if zero < 2 or entry.collective in per_step_collectives]
         )
         overlapped = self._comm_seconds(weights)
-        return max(compute_seconds + self._comm_seconds(entries) - overlapped, overlapped - per_step), per_step
+        return compute_seconds + self._comm_seconds(entries) - overlapped, overlapped - per_step, per_step
+
+    def _compute_seconds(self, *phases: Phase) -> float:
+        return time_model.compute_seconds(time_model.slowest_rank_work(*phases), self.request.target.hardware)
+
+    def _dry_run(self, dims: ParallelDims, pack: Pack) -> DryRun:
+        request = self.request
+        return DryRun.of(request.target.meta_backend(), dims, 0).run(
+            self._truncated, request.config, request.dtype, [pack]
+        )
+
+    @cached_property
+    def _truncated(self) -> Model:
+        model = self.request.model
+        samples = (
+            [block for block in model.blocks if self.kinds[block] is kind][:2]
+            for kind in dict.fromkeys(self.kinds.values())
+        )
+        return replace(model, layers=[block for own in samples for block in own][1:-1])
 
     def _comm_seconds(self, entries: Sequence[CollectiveRecord]) -> float:
         return sum(time_model.collective_seconds(entry, 0, self.request.target.hardware) for entry in entries)
@@ -185,7 +242,11 @@ class Extrapolation:
     @cached_property
     def _stage_dims(self) -> ParallelDims:
         """The parallel degrees of one pipeline stage."""
-        return replace(self.request.dims, pp=1, pp_layers=None)
+        return self.request.dims.single_stage
+
+    @cached_property
+    def _chunks(self) -> list[list[Block]]:
+        return self.request.model.chunks(self.request.dims)
 
     @cached_property
     def _stages(self) -> list[Sequence[Block]]:
@@ -206,6 +267,8 @@ class Extrapolation:
     def _state(self, block: Block, without: set[str]) -> _StateBytes:
         request, dims, batches = self.request, self._stage_dims, self.request.micro_batches
         sharding, itemsize = ZeroConfig.of(request.config.parallel, dims), numpy_dtype(request.dtype).itemsize
+        offloads = request.config.optim.offload and request.target.memory
+        has_replicas = (sharding.group or dims.dp * dims.sp if sharding.zero else 1) < dims.dp * dims.sp
         weights = unsharded = shard = 0
         for piece in (parameter.shard(dims, 0) for parameter in block.parameters if parameter.name not in without):
             own = piece.size // len(dims.groups(sharding.shard_and_replica_groups(piece.grad_group, dims)[0])[0])
@@ -215,5 +278,12 @@ class Extrapolation:
                 shard += own
         # A gradient that is neither accumulated nor reduced stays in the compute dtype.
         reduced_grad = shard * (itemsize if batches == 1 and dims.dp * dims.sp == 1 else 4)
-        accumulated_grad = reduced_grad if sharding.zero >= 2 or batches == 1 else 4 * unsharded
-        return _StateBytes(weights + 12 * shard, reduced_grad, accumulated_grad, 4 * unsharded * (sharding.zero >= 2))
+        final_grad = 0 if offloads and not has_replicas else reduced_grad
+        accumulated_grad = final_grad if batches == 1 else reduced_grad if sharding.zero >= 2 else 4 * unsharded
+        return _StateBytes(
+            weights + 12 * shard * (not offloads),
+            reduced_grad,
+            accumulated_grad,
+            4 * unsharded * (sharding.zero >= 2),
+            final_grad,
+        )

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from xsp.errors import InputError
-from xsp.layout.dims import ParallelDims
+from xsp.layout.dims import ZERO_BUBBLE, ParallelDims
 from xsp.run.job import dims_of, resolve
 from xsp.tools.check.request import CheckRequest
 from xsp.tools.check.target import USABLE_FRACTION
 from xsp.train.trainer import check_teacher
 
 _MLP_TILE = 8192
+CHUNKS = (2, 4, 8)
 
 Overrides = dict[str, Any]
 """Config values by dotted key, such as `parallel.sp`."""
@@ -43,8 +44,22 @@ def overrides_for(
     }
     fixed = (key for key in ("pp_layers", "ring", "zero_group") if getattr(parallel, key) != "auto")
     overrides |= {f"parallel.{key}": "auto" for key in fixed} | {"parallel.zero": zero, "train.recompute": recompute}
+    overrides |= schedule_overrides(request, "1f1b", 1)
     overrides |= {"train.mlp_tile": train.mlp_tile or _MLP_TILE} if tiled else {}
     return overrides | ({"train.offload": False} if train.offload and recompute == "none" else {})
+
+
+def schedule_overrides(request: CheckRequest, schedule: str, chunks: int) -> Overrides:
+    """Return the overrides that select a pipeline schedule, leaving out what the job has already."""
+    parallel = request.config.parallel
+    wanted = {"pp_schedule": schedule, "pp_chunks": chunks}
+    return {f"parallel.{key}": value for key, value in wanted.items() if getattr(parallel, key) != value}
+
+
+def schedules_for(request: CheckRequest, pp: int) -> list[tuple[str, int]]:
+    """Return the pipeline schedules to try, each with its number of virtual stages per rank."""
+    interleaved = [("interleaved", chunks) for chunks in CHUNKS if pp * chunks <= len(request.model.layers)]
+    return [("1f1b", 1), *([*interleaved, (ZERO_BUBBLE, 1)] if pp > 1 else [])]
 
 
 def with_overrides(request: CheckRequest, overrides: Overrides) -> CheckRequest:

@@ -1,20 +1,39 @@
 """The automatic search for a parallel layout: ranks the layouts that fit in memory by their estimated step time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
+
+import numpy as np
 
 from xsp.layout.dims import ParallelDims
 from xsp.layout.pack import Pack
 from xsp.tools.check.request import CheckRequest
-from xsp.tools.check.run import batches_until_peak
 from xsp.tools.plan.extrapolation import BlockCost, Extrapolation, Kinds, ModelCosts, kinds_of
-from xsp.tools.plan.layouts import as_arguments, memory_budget, overrides_for, valid_dims, with_overrides
+from xsp.tools.plan.layouts import (
+    CHUNKS,
+    Overrides,
+    as_arguments,
+    memory_budget,
+    overrides_for,
+    schedule_overrides,
+    schedules_for,
+    valid_dims,
+    with_overrides,
+)
 from xsp.tools.plan.max_length import MaxLength, max_length
+from xsp.tools.plan.step_time import StepTime
+from xsp.train.pipeline.simulator import batches_until_peak
 
 _SHOWN = 5
 _MAX_DRY_RUNS = 60
-_MEMORY_SETTINGS = [*product(("none", "keep_attention", "full"), (1, 2, 3), [False]), ("full", 3, True)]
-"""The values of `train.recompute` and `parallel.zero`, and whether the MLP is chunked, from fastest to slowest."""
+_SAMPLED_STEPS = 8
+_MEMORY_SETTINGS: list[tuple[str, int, bool, tuple[str, ...]]] = [
+    *product(("none", "keep_attention", "full"), (1, 2, 3), [False], [()]),
+    *product(["full"], [3], [True], [(), ("train",), ("optim",), ("train", "optim")]),
+]
+"""`train.recompute`, `parallel.zero`, whether the MLP is chunked, and the sections that offload. Fastest first."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,7 @@ def search(request: CheckRequest) -> tuple[Ranking, CheckRequest | None]:
             found = sorted([*found, candidate], key=lambda other: other.layout.estimated_seconds)
     confirmed = _confirmed(found, estimator.pack)
     layouts = [candidate.layout for candidate in confirmed]
-    winner = replace(confirmed[0].request, dataset=request.dataset) if confirmed else None
+    winner = replace(confirmed[0].request, sampled_steps=request.sampled_steps) if confirmed else None
     return Ranking(layouts, len(all_dims), untried, max_length(request, estimator.kinds)), winner
 
 
@@ -87,7 +106,7 @@ class _Candidate:
     def dry_run_peak(self, batch: Pack) -> int:
         request, dims = self.request, self.request.dims
         rank = next(rank for rank in range(dims.world) if dims.index("pp", rank) == self.peak_stage)
-        packs = [batch] * min(request.micro_batches, batches_until_peak(dims.pp))
+        packs = [batch] * batches_until_peak(request.schedule)
         return request.dry_run(rank).run(request.model, request.config, request.dtype, packs).peak.total
 
 
@@ -106,34 +125,61 @@ class _LayoutEstimator:
     def ideal_time(self, dims: ParallelDims) -> float:
         """Return the step time without communication, in units of one micro-batch on one device.
 
-        It includes the pipeline bubble and idle dp ranks.
+        It includes the smallest pipeline bubble and idle dp ranks.
         """
         sampler = self.request.sampler
         batches = -(-sampler.global_batch // (dims.dp * sampler.micro_batch))
-        return (batches + dims.pp - 1) / (dims.pp * dims.sp * dims.tp)
+        return (batches + (dims.pp - 1) / max(CHUNKS)) / (dims.pp * dims.sp * dims.tp)
 
     def fastest_fitting(self, dims: ParallelDims) -> _Candidate | None:
-        """Return the layout for `dims` with the first entry of `_MEMORY_SETTINGS` that fits, or None."""
+        """Return the best layout for `dims` with the first entry of `_MEMORY_SETTINGS` that fits, or None."""
         batch = {"train.global_batch": self.request.sampler.global_batch}
-        for recompute, zero, tiled in _MEMORY_SETTINGS:
+        for recompute, zero, tiled, offloading in _MEMORY_SETTINGS:
             overrides = overrides_for(self.request, dims, zero, recompute, tiled=tiled) | batch
+            overrides |= {f"{section}.offload": True for section in offloading}
             extrapolation = Extrapolation(with_overrides(self.request, overrides), self.kinds)
-            key, limit = (dims.sp, dims.tp, dims.ep, recompute), memory_budget(extrapolation.request)
-            if max(extrapolation.memory(self._activations.get(key) or self._activation_bound(dims, recompute))) > limit:
+            key = dims.sp, dims.tp, dims.ep, recompute + " offloaded" * ("train" in offloading)
+            known = self._activations.get(key) or self._activation_bound(dims, key[3])
+            if max(extrapolation.memory(known)) > memory_budget(extrapolation.request):
                 continue
             costs, self.dry_runs = extrapolation.measure(self.pack), self.dry_runs + 1
             self._learn(key, costs)
-            if max(peaks := extrapolation.memory(costs)) <= limit:
-                layout = RankedLayout(
-                    as_arguments(overrides), dims.degrees, extrapolation.seconds(costs, len(self.pack)), max(peaks)
-                )
-                return _Candidate(layout, extrapolation.request, peaks.index(max(peaks)))
+            if max(extrapolation.memory(costs)) <= memory_budget(extrapolation.request):
+                costs = extrapolation.with_deferred(costs, self.pack) if dims.pp > 1 else costs
+                return min(self._variants(dims, overrides, costs), key=lambda each: each.layout.estimated_seconds)
         return None
+
+    def _variants(self, dims: ParallelDims, overrides: Overrides, costs: ModelCosts) -> Iterator[_Candidate]:
+        """Yield a layout with each pipeline schedule and each value of `parallel.balance` with which it fits."""
+        given = self.request
+        rest = {key: x for key, x in overrides.items() if key not in schedule_overrides(given, "1f1b", 1)}
+        other = {"parallel.balance": "none" if given.config.parallel.balance == "auto" else "auto"}
+        for schedule, balance in product(schedules_for(given, dims.pp), [{}, other]):
+            chosen = rest | schedule_overrides(given, *schedule) | balance
+            request = replace(with_overrides(given, chosen), dataset=given.dataset, sampled_steps=_SAMPLED_STEPS)
+            extrapolation = Extrapolation(request, self.kinds)
+            if (peak := max(peaks := extrapolation.memory(costs))) <= memory_budget(request):
+                seconds = StepTime(extrapolation, costs, self.pack).seconds()
+                yield _Candidate(
+                    RankedLayout(as_arguments(chosen), dims.degrees, seconds, peak), request, peaks.index(peak)
+                )
+
+    @cached_property
+    def _mean_load(self) -> float:
+        """The modelled compute of a mean micro-batch, relative to that of `pack`."""
+        request = replace(self.request, sampled_steps=_SAMPLED_STEPS)
+        mean = np.mean([sum(work.seconds) for work, _ in request.dealt_steps]) / request.sampler.global_batch
+        own = request.balancer.costs.seconds(
+            np.diff(self.pack.cu_seqlens), self.pack.document_targets.astype(np.float64)
+        ).sum()
+        return float(mean * request.sampler.micro_batch / own)
 
     def _learn(self, key: tuple[int, int, int, str], costs: ModelCosts) -> None:
         """Remember the saved activations, which do not depend on dp, pp or ZeRO and so can rule out other layouts."""
         self._activations[key] = ModelCosts({kind: BlockCost(cost.saved) for kind, cost in costs.blocks.items()})
-        work = key[0] * key[1] * sum(costs.blocks[kind].compute_seconds for kind in self.kinds.values())
+        work = (
+            self._mean_load * key[0] * key[1] * sum(costs.blocks[kind].compute_seconds for kind in self.kinds.values())
+        )
         self.unit_seconds = min(work, self.unit_seconds or work)
 
     def _activation_bound(self, dims: ParallelDims, recompute: str) -> ModelCosts | None:

@@ -140,6 +140,7 @@ def _details(job: ExplainedJob) -> list[list[str]]:
         "Split": _split,
         "Compute": _compute,
         "Traffic": _traffic,
+        "Balance": _balance,
         "Bubble": _bubble,
     }
     return [
@@ -160,6 +161,10 @@ def _memory(job: ExplainedJob) -> Iterator[str]:
     yield from _table([("stage", "rank", *memory.stages[0].kinds, "total", "peak is at"), *rows])
     if job.peak.total > memory.peak:
         yield f"A step with the longest pack of the data needs {size_text(job.peak.total)}."
+    if host := job.found.host:
+        ranks = job.request.target.hardware.devices_per_node
+        node = f", or up to {size_text(host * ranks)} for the {ranks} ranks of a node" * (ranks > 1)
+        yield f"For offloading and async saves, a rank also needs {size_text(host)} of host memory{node}."
 
 
 def _steps(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
@@ -244,6 +249,8 @@ def _split(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
         f"Rank 0's first micro-batch has {counted(tokens, 'token')} in "
         f"{counted(len(split.cu_seqlens) - 1, 'document')}." + " Other dp ranks have other packs." * (dims.dp > 1)
     )
+    if len(split.ranks) != dims.sp:
+        yield f"parallel.balance gives it an sp group of {counted(len(split.ranks), 'rank')}."
     if dims.pp > 1:
         yield "Every pipeline stage splits the micro-batch in the same way."
     columns = [["rank", *map(str, split.ranks)], ["holds tokens", *map(_spans, split.tokens)]]
@@ -306,12 +313,32 @@ def _traffic(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
         yield from _table([("axis", "total", "per rank", "contents"), *rows])
 
 
+def _balance(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
+    chosen = explanation.balance[request.config.parallel.balance]
+    yield f"A step takes an estimated {chosen.estimated_seconds:.3g} s, with its traffic."
+    if request.dims.dp * request.dims.pp > 1:
+        yield (
+            f"The imbalance is the modelled compute time of {counted(len(request.dealt_steps), 'step')} over that of a "
+            f"perfectly even share. This job has parallel.balance={request.config.parallel.balance}."
+        )
+        rows = [
+            (name, f"{own.imbalance:.2f}", f"{own.estimated_seconds:.3g} s", ", ".join(map(str, own.sp_degrees)))
+            for name, own in explanation.balance.items()
+        ]
+        yield from _table([("balance", "imbalance", "step time", "sizes of sp groups"), *rows])
+
+
 def _bubble(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
     if request.dims.pp > 1:
         yield (
             f"With {report.micro_batches_text(request.micro_batches)}, each of the {request.dims.pp} pipeline stages "
             f"is idle for {explanation.bubble:.0%} of a step."
         )
+        model = request.model
+        counts = [
+            sum(block not in (model.embedding, model.head) for block in own) for own in model.chunks(request.dims)
+        ]
+        yield f"The {'virtual ' * (request.dims.pp_chunks > 1)}stages have these numbers of layers: {counts}."
 
 
 def _section(title: str, lines: Iterable[str]) -> list[str]:

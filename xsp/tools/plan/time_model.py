@@ -10,12 +10,13 @@ from xsp.tools.dryrun import Phase
 
 
 def compute_seconds(work: Work, hardware: Hardware) -> float:
-    """Estimate the time of `work`. Kernels are launched asynchronously, so the slower of host and device counts.
+    """Estimate the time of `work`. The host, the device and offloading run side by side, so the slowest counts.
 
     The scans of the delta rule count only as kernel launches.
     """
     device = (work.matmul_flops + work.attention_flops) / hardware.flops + work.other_bytes / hardware.memory_bw
-    return max(device, work.launches * hardware.launch) + work.host_syncs * hardware.latency
+    copies = work.offload_bytes / hardware.host_bw
+    return max(device, copies, work.launches * hardware.launch) + work.host_syncs * hardware.latency
 
 
 def slowest_rank_work(*phases: Phase) -> Work:

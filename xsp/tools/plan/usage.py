@@ -11,9 +11,11 @@ from xsp.layout.dims import WORLD
 from xsp.run.diagnostics import LOADING
 from xsp.run.job import resolve
 from xsp.tools.check.request import CheckRequest, Findings
-from xsp.tools.check.run import batches_until_peak, dry_run_ranks, representative_ranks
+from xsp.tools.check.run import dry_run_ranks, representative_ranks
 from xsp.tools.dryrun import DryRun, PeakMemory
 from xsp.tools.plan import time_model
+from xsp.train.balance.assignment import share_of
+from xsp.train.pipeline.simulator import batches_until_peak
 
 _MAX_BLOCK_PASSES = 1200
 """The largest value of blocks x ranks x micro-batches that is dry-run completely, which takes about 15 seconds."""
@@ -95,17 +97,18 @@ def dry_run_step(request: CheckRequest, step: int, found: Findings) -> dict[int,
     if dims.world // dims.pp * len(sampler.micro_batches(step, 0)) * len(request.model.blocks) <= _MAX_BLOCK_PASSES:
         return dry_run_ranks(request, range(dims.world), found, step=step, complete=True)
     if step == 1:  # Only in step 1 does a smaller global batch start with the same packs.
-        batch = min(sampler.global_batch, batches_until_peak(dims.pp) * dims.dp * sampler.micro_batch)
+        batch = min(sampler.global_batch, batches_until_peak(request.schedule) * dims.dp * sampler.micro_batch)
         request = replace(request, config=resolve(request.config, train={"global_batch": batch}))
     return dry_run_ranks(request, representative_ranks(dims), found, step=step, complete=step == 1)
 
 
 def _token_ratio(request: CheckRequest, step: int, ranks: Sequence[int]) -> float:
-    """Return the mean tokens per dp rank in `step`, divided by the mean tokens of `ranks`."""
-    counts, dims = request.dataset.token_counts if request.dataset else None, request.dims
-    packs = [[n for batch in request.sampler.micro_batches(step, index) for n in batch] for index in range(dims.dp)]
-    work = [len(own) if counts is None else int(counts[own].sum()) for own in packs]
-    return sum(work) * len(ranks) / max(sum(work[dims.index("dp", rank)] for rank in ranks) * dims.dp, 1)
+    """Return the mean tokens per rank in `step`, divided by the mean tokens of `ranks`."""
+    documents, dims = request.documents(step), request.dims
+    tokens, rounds = request.balancer.work(documents).tokens, request.balancer.rounds(documents)
+    shares = (share_of(own, dims.position(rank)) for own in rounds for rank in ranks)
+    held = sum(sum(tokens[n] for n in share.examples) / share.degree for share in shares)
+    return sum(tokens) * len(ranks) / max(held * dims.dp * dims.sp, 1)
 
 
 def _batches_run(dry_run: DryRun) -> int:

@@ -15,7 +15,7 @@ from xsp.layout.dims import SELF, GroupSpec
 from xsp.nn.flat_weights import FlatWeights
 from xsp.nn.model import Block, Model
 from xsp.nn.parameter import ParamShard, Role, Weights
-from xsp.train.optim.bucket import Bucket
+from xsp.train.optim.bucket import Bucket, on_host
 from xsp.train.optim.flat_param import FlatParam
 from xsp.train.optim.loading import Read
 from xsp.train.optim.zero import ZeroConfig
@@ -39,8 +39,17 @@ class DistributedOptimizer:
     """
 
     def __init__(
-        self, model: Model, mesh: Mesh, dtype: str, read: Read, zero_config: ZeroConfig, moments: Sequence[Read] = ()
+        self,
+        model: Model,
+        mesh: Mesh,
+        dtype: str,
+        read: Read,
+        zero_config: ZeroConfig,
+        moments: Sequence[Read] = (),
+        *,
+        offload: bool = False,
     ) -> None:
+        """With `offload`, the master weights, the moments and the final gradients are kept in host memory."""
         self.dtype, self._ops, self._zero_stage = dtype, mesh.ops, zero_config.zero
         self._in_flight: Pending[None] = Pending.ready(None)
         self._all_reduces: list[Pending[None]] = []
@@ -66,7 +75,12 @@ class DistributedOptimizer:
                 continue
             ties = mesh.dims.tied_embedding_group(key.stages) if len(key.stages) > 1 else SELF
             bucket = Bucket(
-                flat_param, read, moments, mesh.group(replicas, Channel.WEIGHTS), mesh.group(ties, Channel.WEIGHTS)
+                flat_param,
+                read,
+                moments,
+                mesh.group(replicas, Channel.WEIGHTS),
+                mesh.group(ties, Channel.WEIGHTS),
+                offload,
             )
             self._first_user[bucket] = key.users[0]
             for block in key.users:
@@ -96,7 +110,7 @@ class DistributedOptimizer:
         for name, flat_param in self.buffers.items():
             mesh, (shard,) = flat_param.mesh, (shard for shard in flat_param.param_shards if shard.name == name)
             if any(ranks[0] == mesh.rank for ranks in mesh.dims.groups(shard.grad_group)):
-                values = partial(mesh.ops.to_numpy, flat_param.views(flat_param.local_shard)[name])
+                values = partial(on_host, mesh.ops, [flat_param.views(flat_param.local_shard)[name]])
                 writes.append(ShardWrite(WEIGHT, [shard], range(shard.size), values))
         return writes
 
@@ -106,7 +120,7 @@ class DistributedOptimizer:
         return {
             "weights": sum(flat_param.size for flat_param in unique),
             "gradients": sum(bucket.gradient_size for bucket in self._first_user),
-            "optimizer": sum(len(bucket.flat_param.local_range) for bucket in self._first_user) * 12,
+            "optimizer": sum(bucket.state_size for bucket in self._first_user),
         }
 
     def start_step(self, micro_batches: int) -> None:
@@ -134,9 +148,12 @@ class DistributedOptimizer:
 
     def _start_final_reduction(self, bucket: Bucket) -> Pending[None]:
         """Start the bucket's last reduce-scatter, followed by the all-reduce over its replicas."""
-        return bucket.start_reduce_scatter().then(
-            lambda _: self._all_reduces.append(bucket.start_all_reduce(bucket.replicas))
-        )
+
+        def finish(_: None) -> None:
+            self._all_reduces.append(bucket.start_all_reduce(bucket.replicas))
+            bucket.offload_gradient()
+
+        return bucket.start_reduce_scatter().then(finish)
 
     def squared_norm(self) -> Tensor:
         """Finish all reductions, and return this rank's partial sum of the squared gradient norm.

@@ -1,1 +1,1 @@
-"""Pipeline parallelism: the 1F1B schedule and the code that runs it."""
+"""Pipeline parallelism: the schedules, their simulator, and the code that runs them."""

@@ -1,52 +1,75 @@
-"""The 1F1B (one forward, one backward) pipeline schedule, without interleaving."""
+"""The pipeline schedules, as the order of each stage's passes: 1F1B, interleaved 1F1B and zero-bubble (ZB-H1)."""
 
+from collections.abc import Iterator
+from enum import Enum
 from typing import NamedTuple
 
-PREV, NEXT = -1, 1
+from xsp.layout.dims import ZERO_BUBBLE, ParallelDims
+from xsp.layout.shard import even_split
 
 
-class Forward(NamedTuple):
-    """Run the forward pass of a micro-batch."""
+class Kind(Enum):
+    """What a pass computes."""
 
+    FORWARD = "F"
+    BACKWARD = "B"
+    WEIGHTS = "W"
+    """The weight gradients that a zero-bubble schedule leaves out of the backward pass."""
+
+
+class Pass(NamedTuple):
+    """One kind of computation on one micro-batch."""
+
+    kind: Kind
     batch: int
+    chunk: int
+    """The virtual stage, counted over the whole model. It is on the stage `chunk % pp`."""
 
 
-class Backward(NamedTuple):
-    """Run the backward pass of a micro-batch."""
+class Schedule(NamedTuple):
+    """The passes of one step. Each of the `stages` holds `chunks` virtual stages."""
 
-    batch: int
+    stages: int
+    batches: int
+    chunks: int = 1
+    splits_backward: bool = False
+    forward_only: bool = False
 
+    @classmethod
+    def of(cls, dims: ParallelDims, batches: int, *, forward_only: bool = False) -> "Schedule":
+        splits = dims.pp_schedule == ZERO_BUBBLE and not forward_only
+        return cls(dims.pp, batches, dims.pp_chunks, splits, forward_only)
 
-class SendRecv(NamedTuple):
-    """One exchange with the stage on `side` (`PREV` or `NEXT`). It may block until that stage makes the matching call.
+    @property
+    def last_chunk(self) -> int:
+        return self.stages * self.chunks - 1
 
-    Activations go to the next stage, and gradients go to the previous stage. `send` and `receive` are micro-batch
-    indices, or None if nothing moves in that direction.
-    """
+    def source(self, work: Pass) -> Pass | None:
+        """Return the pass whose result `work` needs."""
+        kind, batch, chunk = work
+        if kind is Kind.FORWARD:
+            return Pass(kind, batch, chunk - 1) if chunk else None
+        if kind is Kind.WEIGHTS:
+            return Pass(Kind.BACKWARD, batch, chunk)
+        return Pass(kind, batch, chunk + 1) if chunk < self.last_chunk else Pass(Kind.FORWARD, batch, chunk)
 
-    side: int
-    send: int | None
-    receive: int | None
-
-
-Action = Forward | Backward | SendRecv
-
-
-def schedule_1f1b(stages: int, stage: int, batches: int, *, backward: bool = True) -> list[Action]:
-    """Return the actions of one stage for one step.
-
-    The stage runs one warm-up forward pass per later stage, and then alternates forward and backward passes. It
-    therefore holds the activations of at most `stages - stage` micro-batches.
-    """
-    warmup = min(stages - stage - 1, batches) if backward else batches
-    actions: list[Action] = []
-    for batch in range(warmup):
-        actions += [SendRecv(PREV, None, batch), Forward(batch), SendRecv(NEXT, batch, None)]
-    if warmup < batches:
-        actions.append(SendRecv(PREV, None, warmup))
-    for batch in range(batches if backward else 0):
-        new = batch + warmup if batch + warmup < batches else None
-        following = batch + warmup + 1 if batch + warmup + 1 < batches else None
-        actions += [] if new is None else [Forward(new)]
-        actions += [SendRecv(NEXT, new, batch), Backward(batch), SendRecv(PREV, batch, following)]
-    return [action for action in actions if not isinstance(action, SendRecv) or 0 <= stage + action.side < stages]
+    def passes(self, stage: int) -> Iterator[Pass]:
+        """Yield a stage's passes: some forward passes as a warm-up, and then one forward and one backward in turn."""
+        # A group of micro-batches passes through one virtual stage before the next. It must be able to fill the
+        # pipeline, so the micro-batches that pp leaves over make the groups larger and do not form their own.
+        groups = [group for (group,) in even_split(self.batches, max(self.batches // self.stages, 1))]
+        own, later = range(stage, self.last_chunk + 1, self.stages), self.stages - stage - 1
+        forward = [Pass(Kind.FORWARD, batch, chunk) for group in groups for chunk in own for batch in group]
+        if self.forward_only:
+            yield from forward
+            return
+        backward = [Pass(Kind.BACKWARD, batch, chunk) for group in groups for chunk in own[::-1] for batch in group]
+        weights = [work._replace(kind=Kind.WEIGHTS) for work in backward if self.splits_backward]
+        warmup = later if self.chunks == 1 else 2 * later + (self.chunks - 1) * len(groups[0])
+        yield from forward[:warmup]
+        for number, work in enumerate(backward):
+            yield from forward[warmup + number : warmup + number + 1]
+            yield work
+            # A stage stays `stage` weight passes behind, and catches up while the earlier stages finish.
+            yield from weights[number - stage : number - stage + 1] if number >= stage else ()
+        yield from weights[max(len(weights) - stage, 0) :]

@@ -104,18 +104,31 @@ def _parallelism(yaml: MindFormersConfig) -> Values:
 
 def _layers(yaml: MindFormersConfig) -> Values:
     layers, key = yaml.get("model.num_hidden_layers"), "parallelism.pipeline_parallel_layers_per_stage"
+    chunks = yaml.count("parallelism.pipeline_parallel_interleave_num", 1)
     if (stages := yaml.get(key, "auto")) != "auto":
         parts = [_layer_numbers(stage) for stage in stages] if isinstance(stages, list) else []
         named, degree = sorted(n for part in parts for n in part), yaml.get("parallelism.pipeline_parallel", 1)
         if not parts or not all(parts) or named != list(range(len(named))):
             yaml.reject(key, "it must be auto, or a list such as [0-9, 10-19] that lists each layer once")
-        # An even split is left as `auto`, which stays valid if pp or the number of layers is overridden.
-        elif [len(part) * len(parts) for part in parts] != [layers] * len(parts) or len(parts) != degree:
-            yield key, [len(part) for part in parts]
+        else:
+            counts = _virtual_stages(stages, chunks) or list(map(len, parts))
+            # `even` stays valid if pp or the number of layers is overridden.
+            yield (
+                key,
+                "even" if len(parts) == degree and {count * len(counts) for count in counts} == {layers} else counts,
+            )
     mode = yaml.choice("recompute.mode", {"None": "none", "full": "full", "select": "full"}, "None")
     yield "recompute.mode", mode
     if mode != "full" or len(_layer_numbers(yaml.get("recompute.full_recompute_layer"))) != layers:
         yaml.ignore(["recompute.full_recompute_layer"])
+
+
+def _virtual_stages(stages: list[Any], chunks: int) -> list[int] | None:
+    """Return the layer count of each virtual stage, if each stage lists one range of layers for each of its chunks."""
+    spans = [(",".join(map(str, stage)) if isinstance(stage, list) else str(stage)).split(",") for stage in stages]
+    if any(len(own) != chunks for own in spans):
+        return None
+    return [len(_layer_numbers(own[chunk])) for chunk in range(chunks) for own in spans]
 
 
 def _layer_numbers(layers: Any) -> list[int]:

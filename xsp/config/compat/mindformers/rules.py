@@ -31,6 +31,7 @@ TRANSLATED = {
     "checkpoint.enable_save": Translated("output.save_every", "False becomes 0."),
     "checkpoint.save_interleaved_steps": Translated("output.save_every", "Ignored if `enable_save` is false."),
     "checkpoint.save_max": Translated("output.keep", "Ignored if `enable_save` is false."),
+    "checkpoint.async_save": Translated("output.async_save", default=False),
     "checkpoint.load_path": Translated(
         "model.init", "A Hugging Face folder becomes `pretrained`. An empty path becomes `random`."
     ),
@@ -44,6 +45,7 @@ TRANSLATED = {
     "optimizer.betas": Translated("optim.betas", default=[0.9, 0.95]),
     "optimizer.eps": Translated("optim.eps", default=1e-8),
     "optimizer.weight_decay": Translated("optim.weight_decay", default=0.01),
+    "optimizer.enable_cpu_offload": Translated("optim.offload", default=False),
     "lr_scheduler.type": Translated(
         "optim.schedule", "Must be `ConstantWarmUpLR`, `LinearWithWarmUpLR` or `CosineWithWarmUpLR`."
     ),
@@ -63,8 +65,9 @@ TRANSLATED = {
     "parallelism.expert_parallel": Translated("parallel.ep", default=1),
     "parallelism.pipeline_parallel": Translated("parallel.pp", default=1),
     "parallelism.pipeline_parallel_layers_per_stage": Translated(
-        "parallel.pp_layers", "The number of layers per stage."
+        "parallel.pp_layers", "The number of layers per stage, or per virtual stage with interleaving."
     ),
+    "parallelism.pipeline_parallel_interleave_num": Translated("parallel.pp_chunks", default=1),
     "parallelism.data_parallel_shard": Translated(
         "parallel.zero_group", "Multiplied by `context_parallel`. -1 becomes `auto`."
     ),
@@ -128,15 +131,15 @@ REQUIRED = {
 IGNORED = (
     *under(
         "checkpoint",
-        "no_save_optim async_save prefix remove_redundancy load_balanced "
+        "no_save_optim prefix remove_redundancy load_balanced "
         "load_worker_number save_global_layout_cache reshard_worker_num",
     ),
-    *under("optimizer", "use_fused enable_fused_opt enable_cpu_offload"),
+    *under("optimizer", "use_fused enable_fused_opt"),
     "lr_scheduler.total_steps",  # MindFormers overwrites it with training.steps.
     *under(
         "parallelism",
         "reshard_after_forward_policy cpu_offload dense_fsdp_shard_size context_parallel_async "
-        "pipeline_parallel_schedule pipeline_parallel_microbatch_size pipeline_parallel_interleave_num "
+        "pipeline_parallel_schedule pipeline_parallel_microbatch_size "
         "pipeline_parallel_overlap_p2p pipeline_parallel_overlap_b_f pipeline_parallel_enable_dxdw_split "
         "pipeline_parallel_p2p_transport enable_mc2 enable_loss_parallel npu_nums_per_device "
         "moe_token_dispatcher_type expert_parallel_async_d2h expert_parallel_use_safe_tokens",

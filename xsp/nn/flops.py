@@ -1,6 +1,5 @@
 """Model FLOPs per step, for MFU. The count does not depend on the layout, activation checkpointing or the kernels."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -28,9 +27,9 @@ class Flops:
             # The backward pass stops at the first block that has trainable weights.
             backward = backward or any(parameter.requires_grad for parameter in block.parameters)
             if block is model.head:
-                flops.per_target += _linear_flops(block, backward)
+                flops.per_target += block.weight_flops(backward)
             elif block is not model.embedding:
-                flops.per_token += _linear_flops(block, backward)
+                flops.per_token += block.weight_flops(backward)
                 flops._add_attention(block, passes=3 if backward else 1)
         return flops
 
@@ -50,17 +49,3 @@ class Flops:
             self.per_token += passes * flops.per_token
             if flops.per_pair:
                 self.per_pair[flops.window] += passes * flops.per_pair
-
-
-def _linear_flops(block: Block, backward: bool) -> int:
-    """Return the FLOPs per token of a block's weight matrices.
-
-    Each matrix takes part in the forward pass, in the gradient of its input and, if it is trainable, in its own
-    gradient.
-    """
-    top_k = next((shape.top_k for layer in block.layers() if (shape := layer.routing_shape())), 0)
-    total = 0
-    for matrix in (parameter for parameter in block.parameters if len(parameter.shape) > 1 + bool(parameter.experts)):
-        used = (top_k if matrix.experts else matrix.shape[0]) * math.prod(matrix.shape[1:])
-        total += 2 * used * (1 + backward + matrix.requires_grad)
-    return total
