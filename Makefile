@@ -54,8 +54,9 @@ test-layouts: setup ## Run every family under every layout and option
 test-random: setup ## Run 200 jobs with random layouts, families and options
 	XSP_TEST_DRAWS=$${XSP_TEST_DRAWS:-0:200} $(BIN)/python -m pytest tests/models/test_random_layouts.py
 
-test-kills: setup ## Kill a random rank at a random moment 50 times, and compare the run with an uninterrupted one
+test-kills: setup ## Kill a random rank at a random moment 50 times, with blocking and with async saves
 	$(BIN)/python -m tests.checkpoint.kills 50
+	$(BIN)/python -m tests.checkpoint.kills 50 output.async_save=true
 
 quick: lint ## Run the linters and the tests that are not marked slow
 	$(BIN)/python -m pytest -m "not (slow or long or packaging)"

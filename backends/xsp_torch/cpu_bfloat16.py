@@ -24,6 +24,7 @@ _MAX_GUESSES = 4
 _ROWS, _KEYS = 768, 1024
 """The size of a block of scores that fits in the CPU cache."""
 _MIN_MEAN_KEYS = 512
+"""The mean is over queries, so that many short documents do not hide a long one."""
 _SHIFT_COLUMNS = 4
 """The number of bfloat16 columns that add up to one float32 shift. Three are enough, but oneDNN multiplies pairs."""
 
@@ -51,7 +52,7 @@ def is_suitable(q_THD: Tensor, segments: Segments, scale: float) -> bool:
     return bool(
         q_THD.dtype == torch.bfloat16
         and math.frexp(scale)[0] == 0.5
-        and segments.key_bounds[-1] >= _MIN_MEAN_KEYS * len(segments)
+        and sum(len(queries) * (len(keys) - _MIN_MEAN_KEYS) for queries, keys in segments) >= 0
         and torch.backends.mkldnn.is_available()
         and torch.cpu._is_avx512_bf16_supported()
         and not torch.cpu._is_amx_tile_supported()

@@ -1,6 +1,6 @@
 """Repeatedly kill a random rank at a random moment, then compare the finished run with an uninterrupted one.
 
-    python -m tests.checkpoint.kills ROUNDS [SEED]
+    python -m tests.checkpoint.kills ROUNDS [SEED] [key=value ...]
 
 XSP_BACKEND selects the backend, and defaults to torch-cpu. This process acts as the launcher. It forks the ranks, so
 that torch is imported only once. MindSpore's threads do not survive a fork, so each rank loads it for itself.
@@ -31,7 +31,7 @@ WORLD = 2
 MAX_SECONDS = 300
 
 
-def main(rounds, seed):
+def main(rounds, seed, settings):
     backend = os.environ.get("XSP_BACKEND") or "torch-cpu"
     os.environ.update(XSP_BACKEND=backend, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
     if backend == "torch-cpu":
@@ -43,7 +43,7 @@ def main(rounds, seed):
     with tempfile.TemporaryDirectory(prefix="xsp-kills-") as name:
         folder, steps = Path(name), 2 * rounds + 4
         job = [*write_job(folder), "parallel.sp=2", "train.global_batch=2", "train.deterministic=true"]
-        job += [f"train.steps={steps}", "output.save_every=1"]
+        job += [f"train.steps={steps}", "output.save_every=1", *settings]
         with started(job, folder / "unbroken") as ranks:
             start_up = wait_for_step(ranks, folder / "unbroken", 1)
             step_seconds = wait_for_step(ranks, folder / "unbroken", steps) / (steps - 1)
@@ -130,4 +130,5 @@ def outcome(run):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else random.randrange(2**32))
+    count, *seeds = (int(argument) for argument in sys.argv[1:] if "=" not in argument)
+    main(count, seeds[0] if seeds else random.randrange(2**32), [each for each in sys.argv[1:] if "=" in each])

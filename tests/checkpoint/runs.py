@@ -24,6 +24,8 @@ from xsp.run.job import Job
 from xsp.train.optim.lr_scheduler import LRScheduler
 from xsp.train.trainer import Trainer
 
+WRITE = "xsp.run.checkpointing.write_rank_file"
+
 
 class Ending(NamedTuple):
     status: int
@@ -75,6 +77,12 @@ def ending_of(arguments):
     return Ending(0, printed.getvalue())
 
 
+@contextlib.contextmanager
+def both(first, second):
+    with first, second:
+        yield
+
+
 def sigterm_in(step):
     take = Trainer.step
 
@@ -96,7 +104,7 @@ def disk_full_after(saves):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return checksum
 
-    return mock.patch("xsp.run.checkpointing.write_rank_file", write)
+    return mock.patch(WRITE, write)
 
 
 def full_disk_in_export(failures=1):

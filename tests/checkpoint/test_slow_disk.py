@@ -23,7 +23,7 @@ def test_one_large_tensor_gives_many_signs_of_progress(tmp_path, monkeypatch):
     monkeypatch.setattr("xsp.checkpoint.checksums._READ_SIZE", 40)
     monkeypatch.setattr("xsp.checkpoint.shards._boxes_of", lambda _: [("a", (1000,))])
     values, shard, file = np.ones(1000, np.float32), tmp_path / "shard", tmp_path / "model" / "model.safetensors"
-    assert marks_of(write_rank_file, shard, [ShardWrite(WEIGHT, [], range(1000), lambda: values)]) >= 100
+    assert marks_of(write_rank_file, shard, [ShardWrite(WEIGHT, [], range(1000), lambda: [values])]) >= 100
     assert marks_of(matches, shard, hashlib.sha256(shard.read_bytes()).hexdigest()) >= 100
     assert marks_of(write_model, file.parent, {}, {"a": (1000,)}, [("a", values)], "float32", []) >= 100
     assert marks_of(write_model, tmp_path / "copy", {}, {}, [], "float32", [], copied=read_header(file)) >= 100

@@ -20,6 +20,7 @@ from xsp.run.job import dims_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deepseek-v3-mindformers.yaml"
 STAGES = "parallelism.pipeline_parallel_layers_per_stage"
+INTERLEAVE = "parallelism.pipeline_parallel_interleave_num"
 ABSENT = object()
 
 
@@ -49,6 +50,7 @@ def test_the_example_is_this_job():
         "data={path: data/wiki_text_document, seq_len: 4096, packing: stream, isolate_documents: false}",
         "data.predict_next_document=true",
         "parallel={world: 2048, tp: 4, pp: 4, zero: 3, zero_group: 16, tp_sequence_parallel: false}",
+        "parallel.pp_layers=even",
         "train={steps: 1000, global_batch: 512, micro_batch: 2, recompute: full, dtype: bfloat16}",
         "train={seed: 42, deterministic: true}",
         "optim={lr: 1e-5, schedule: constant, warmup: 0, weight_decay: 0.01}",
@@ -82,7 +84,14 @@ PROFILED = {"enable_profiling": True, "start_step": 6, "end_step": 7, "profiler_
     [
         ({STAGES: ["0-8", "9-19", "20-30", list(range(31, 40))]}, "parallel.pp_layers=[9, 11, 11, 9]"),
         ({STAGES: ["0-19", "20-39"]}, "parallel.pp_layers=[20, 20]"),
-        ({STAGES: [f"{n}-{n + 4}, {n + 20}-{n + 24}" for n in (0, 5, 10, 15)]}, "parallel.pp_layers=auto"),
+        ({STAGES: [f"{n}-{n + 4}, {n + 20}-{n + 24}" for n in (0, 5, 10, 15)]}, "parallel.pp_layers=even"),
+        ({INTERLEAVE: 2}, "parallel.pp_chunks=2"),
+        (
+            {INTERLEAVE: 2, STAGES: ["0-3, 20-24", "4-9, 25-30", "10-14, 31-36", "15-19, 37-39"]},
+            "parallel={pp_chunks: 2, pp_layers: [4, 6, 5, 5, 5, 6, 6, 3]}",
+        ),
+        ({"checkpoint.async_save": True}, "output.async_save=true"),
+        ({"optimizer.enable_cpu_offload": True}, "optim.offload=true"),
         ({"parallelism.data_parallel_shard": -1}, "parallel.zero_group=auto"),
         ({"parallelism.context_parallel": 2}, "parallel={sp: 2, attention: ring, zero_group: 32}"),
         ({"parallelism.context_parallel": 8, **HYBRID}, "parallel={sp: 8, ring: 2, zero_group: 128}"),

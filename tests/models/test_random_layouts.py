@@ -46,9 +46,15 @@ def draw(seed):
         "train.offload": pick(["false", "false" if recompute == "none" else "true"]),
         "train.mlp_tile": pick([0, 0, 3, 16]),
     }
+    schedule, chunks = pick(
+        [("1f1b", 1), ("interleaved", 2), ("interleaved", 3), ("zero-bubble", 1), ("zero-bubble", 2)]
+    )
+    options |= {"parallel.pp_schedule": schedule, "parallel.pp_chunks": chunks}
+    options |= {"parallel.balance": pick(["auto", "auto", "none"]), "optim.offload": pick(["true", "false"])}
     if degrees["pp"] > 1 and chance.random() < 0.4:
-        stages = [chance.randrange(degrees["pp"]) for _ in range(len(checked(folder).layers))]
-        options["parallel.pp_layers"] = [stages.count(stage) for stage in range(degrees["pp"])]
+        count = degrees["pp"] * pick([1, chunks])
+        stages = [chance.randrange(count) for _ in range(len(checked(folder).layers))]
+        options["parallel.pp_layers"] = [stages.count(stage) for stage in range(count)]
     if chance.random() < 0.35:
         options["lora.path"] = reference.adapter(
             folder, ("o_proj", "lm_head")[: pick([1, 2])] if has_experts else "all-linear"
@@ -60,7 +66,7 @@ def draw(seed):
 
     if has_experts and "lora.path" not in options:
         options["moe.balance_loss"] = pick([0, 0.3])
-    packs = [documents(chance.randint(6, 40), seed=seed), *(pack() for _ in range(chance.randrange(5)))]
+    packs = [documents(chance.randint(6, 40), seed=seed), *(pack() for _ in range(chance.randrange(7)))]
     chance.shuffle(packs)
     return (
         world,
@@ -104,4 +110,5 @@ def test_a_random_job_is_equal_or_rejected_up_front(pool, seed, record_property)
         return
     weight, ranks = options.get("moe.balance_loss"), partial(pool.run, backend=BACKENDS[seed % len(BACKENDS)])
     # A second step checks that replicas stay identical through an update, and that the export is their weights.
-    layouts.assert_all_equal(ranks, world, [case], partial(with_balance_loss, weight=weight) if weight else expected)
+    reference_of = partial(with_balance_loss, weight=weight) if weight else expected
+    record_property("regrouped", layouts.assert_all_equal(ranks, world, [case], reference_of)[0].regrouped)

@@ -1,5 +1,6 @@
 """Records for each objective, and the task that takes a step on them. This module must stay light for the ranks."""
 
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -96,6 +97,7 @@ def first_steps(mesh, cases):
     for name, config, overrides in cases:
         trainer = trainer_on(mesh, config, *overrides)
         inner = trainer._trainer
+        inner.balancer = replace(inner.balancer, hardware=jobs.FAST_NETWORK)
         with mock.patch.object(inner, "update"):
             metrics = trainer.step(
                 VARIANTS[name].records, ref_log_probs=REFERENCE if inner.objective.uses_reference else None

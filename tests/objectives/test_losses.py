@@ -7,12 +7,19 @@ import xsp
 from tests.objectives import cases, trl_reference
 from tests.support import jobs, layouts
 from tests.support.equal import assert_equal
-from xsp.layout.dims import ParallelDims
+from xsp.layout.dims import ParallelDims, RankCoord
 
 UNDIVIDED = "parallel.tp_sequence_parallel=false"
 LAYOUTS = {
     1: [[], ["train.recompute=full"]],
-    2: [["parallel.tp=2"], ["parallel.tp=2", UNDIVIDED], ["parallel.pp=2"], ["parallel.zero=3"]],
+    2: [
+        ["parallel.tp=2"],
+        ["parallel.tp=2", UNDIVIDED],
+        ["parallel.pp=2"],
+        ["parallel.zero=3"],
+        ["parallel.balance=none"],
+        ["parallel={pp: 2, pp_chunks: 2, pp_schedule: zero-bubble}"],
+    ],
     3: [["parallel.sp=3"], ["parallel.sp=3", "parallel.attention=ulysses"]],
     4: [["parallel.sp=2", "parallel.tp=2"], ["parallel.pp=2", "parallel.zero=3"], ["parallel.zero=2"]],
 }
@@ -47,5 +54,5 @@ def test_one_pair_lies_on_one_rank_and_another_spans_all():
     pack = xsp.pack(
         {"input_ids": p["prompt_ids"] + p[side]} for p in cases.PAIRS[:2] for side in ("chosen_ids", "rejected_ids")
     )
-    meshes = [type("Rank", (), {"dims": ParallelDims(sp=3), "rank": rank}) for rank in range(3)]
+    meshes = [RankCoord(ParallelDims(sp=3), rank) for rank in range(3)]
     assert [np.unique(pack.shard(mesh).documents // 2).tolist() for mesh in meshes] == [[0, 1], [1], [1]]

@@ -110,9 +110,31 @@ def test_a_bad_batch_is_rejected_and_changes_nothing(mesh):
     for records, options, words in [
         ([], {}, "one or more records"),
         (cases.PAIRS[:1], {}, "needs ref_log_probs with an entry for each of 2"),
+        (None, {}, "one or more records"),
+        (cases.PAIRS[:1], {"lr": float("nan")}, "lr is nan"),
+        (cases.PAIRS[:1], {"ref_log_probs": [[0.0] * 99, "x"]}, r"ref_log_probs\[0\] needs a number for each"),
         (cases.PAIRS, {"ref_log_probs": cases.REFERENCE}, "an example of 86 tokens"),
     ]:
         with pytest.raises(InputError, match=words):
             trainer.step(records, **options)
     metrics = trainer.step(cases.PAIRS[:1], ref_log_probs=trainer.log_probs(cases.PAIRS[:1]))
     assert (metrics["step"], metrics["loss"]) == (1, pytest.approx(np.log(2), rel=1e-5))
+
+
+def test_a_trainer_deletes_and_replaces_no_checkpoint_and_warns_about_each_new_field(mesh, tmp_path, caplog):
+    trainer = xsp.Trainer({"model.path": trl_reference.student(), "output.keep": 1})
+    for field in ("first", "first", "second"):
+        trainer.step([{"prompt_ids": [1, 2], "completion_ids": [3], field: 1}])
+        trainer.save(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-1", "step-2", "step-3"]
+    assert [caplog.text.count(f"'{field}'") for field in ("first", "second")] == [1, 1]
+    with pytest.raises(InputError, match="step-3"):
+        trainer.save(tmp_path)
+
+
+def test_a_rollouts_padding_is_removed_or_rejected(mesh):
+    trainer, plain = xsp.Trainer(trl_reference.config_of("grpo")), {"prompt_ids": [5, 6], "completion_ids": [7, 8]}
+    padded = plain | {"prompt_ids": [0, 5, 6], "prompt_mask": [0, 1, 1]}
+    np.testing.assert_allclose(*trainer.log_probs([padded, plain]), rtol=1e-5)
+    with pytest.raises(InputError, match="use 'prompt_mask'"):
+        trainer.log_probs([plain | {"attention_mask": [0, 1, 1, 1]}])

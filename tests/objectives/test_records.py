@@ -217,3 +217,9 @@ def test_megatron_data_has_no_pairs(read, tmp_path):
     write_indexed(tmp_path / "corpus", [[1, 2, 3]])
     with pytest.raises(InputError, match="lacks the fields of this objective"):
         read(None, DPO, f"data.path={tmp_path}/corpus")
+
+
+def test_truncation_may_not_remove_a_whole_response(read):
+    pair = {"prompt_ids": [1] * 6, "chosen_ids": [2], "rejected_ids": [3]}
+    with pytest.raises(InputError, match=r"line 2: data\.overlong=truncate would remove a whole response"):
+        read([*pairs_of((1, 1)), pair], DPO, "data.seq_len=10", "data.overlong=truncate")

@@ -1,5 +1,6 @@
 """Training tasks for the rank pool. This module must stay light: every rank imports it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 import xsp
 from xsp.config.load import load
 from xsp.hub.weights.pretrained import PretrainedWeights
+from xsp.layout.hardware import CPU
 from xsp.run.trainable import TrainableModel
+from xsp.train.balance.balancer import StepDocuments
 from xsp.train.trainer import Trainer
 
 
@@ -43,6 +46,16 @@ def micro_batches(mesh, step):
     """`step` has, for each dp rank, the documents of each micro-batch. Gives this rank's packs and all targets."""
     packs = [[xsp.pack(batch) for batch in batches] for batches in step]
     return packs[mesh.index("dp")], sum(pack.target_count for own in packs for pack in own)
+
+
+FAST_NETWORK = replace(CPU, flops=1e6, latency=1e-9)
+"""With these speeds, even the documents of a tiny model are worth a wider sp group."""
+
+
+def balanced(trainer, rounds):
+    """`rounds` has each dp rank's pack for each micro-batch. Gives this rank's packs under `parallel.balance`."""
+    step = StepDocuments.of(rounds, max(len(pack) for packs in rounds for pack in packs))
+    return replace(trainer.balancer, hardware=FAST_NETWORK).micro_batches(step, trainer.mesh.rank)
 
 
 def as_stored(mesh, pieces):

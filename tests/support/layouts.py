@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import xsp
 from tests.support import jobs
 from tests.support.equal import assert_close, assert_equal
 from xsp.comm.mesh import Mesh
@@ -19,7 +20,8 @@ EXHAUSTIVE = bool(os.environ.get("XSP_TEST_EXHAUSTIVE"))
 class Case(NamedTuple):
     """A model's folder, the steps to take, and settings such as `parallel.tp=2`. dp takes the ranks that are left.
 
-    A step is a list of packs, each a list of documents. The dp ranks take them in turn.
+    A step is a list of packs, each a list of documents. The dp ranks take them in turn, unless the settings have
+    `parallel.balance=auto`.
     """
 
     folder: object
@@ -36,6 +38,8 @@ class Outcome(NamedTuple):
     weights: dict
     """After the last step. A case of one step makes no update, and has neither these nor an export."""
     exported: dict
+    regrouped: bool
+    """Whether a micro-batch had an sp group of another size than `parallel.sp`."""
 
 
 def run(ranks, world, cases):
@@ -88,15 +92,20 @@ def _outcomes(mesh, cases):
 
 def _outcome(mesh, case):
     trainer, results, first, dp = jobs.trainer_of(mesh, case.folder, case.settings), [], None, mesh.dims.dp
+    regrouped = False
     for step in case.steps:
         packs = [*step, *[[]] * (-len(step) % dp)]
-        result = trainer.forward_backward(*jobs.micro_batches(mesh, [packs[index::dp] for index in range(dp)]))
+        own, targets = jobs.micro_batches(mesh, [packs[index::dp] for index in range(dp)])
+        if "parallel.balance=auto" in case.settings:
+            own = jobs.balanced(trainer, [list(map(xsp.pack, packs[n : n + dp])) for n in range(0, len(packs), dp)])
+            regrouped |= any(pack.sp != mesh.dims.sp for pack in own)
+        result = trainer.forward_backward(own, targets)
         first = first or jobs.Result(*result, jobs.as_stored(mesh, trainer.gradients()))
         results.append(tuple(result))
         if len(case.steps) == 1:
-            return Outcome(first, results, {}, {})
+            return Outcome(first, results, {}, {}, regrouped)
         trainer.update(result, case.rate)
-    return Outcome(first, results, jobs.as_stored(mesh, trainer.masters()), dict(trainer.export()))
+    return Outcome(first, results, jobs.as_stored(mesh, trainer.masters()), dict(trainer.export()), regrouped)
 
 
 def _united(outcomes, case):
@@ -106,7 +115,9 @@ def _united(outcomes, case):
     rounded = {name: weights[name].astype(lead.exported[name].dtype) for name in weights}
     assert_close({name: lead.exported[name] for name in weights}, rounded, 0)
     grads = whole([outcome.first.grads for outcome in outcomes], case.settings)
-    return lead._replace(first=lead.first._replace(grads=grads), weights=weights)
+    return lead._replace(
+        first=lead.first._replace(grads=grads), weights=weights, regrouped=any(each.regrouped for each in outcomes)
+    )
 
 
 def whole(ranks, settings):

@@ -144,3 +144,15 @@ FULL_SIZE = {
     "seed_oss": _sized(155136, 5120, 64, 80, 8, 27648, attention_dropout=0.0, residual_dropout=0.0),
 }
 """The sizes of one published model of each family. Most values that equal transformers' defaults are left out."""
+
+LLAMA_3_1_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+}

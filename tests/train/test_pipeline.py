@@ -25,6 +25,10 @@ def test_two_stages_equal_transformers(ranks):
         (PACKS[:1], ["train.recompute=full", "train.offload=true"]),
         (PACKS[:2], ["parallel.pp_layers=[5,0]", "train.recompute=keep_attention", "train.offload=true"]),
         (PACKS[:2], [lora("layers.4.mlp.up_proj")]),
+        (PACKS, ["parallel={pp_schedule: interleaved, pp_chunks: 2}"]),
+        (PACKS[:1], ["parallel={pp_chunks: 3, pp_layers: [0, 2, 0, 1, 2, 0]}", "train.recompute=full"]),
+        (PACKS, ["parallel.pp_schedule=zero-bubble"]),
+        (PACKS[:3], ["parallel={pp_schedule: zero-bubble, pp_chunks: 2}", "train.recompute=full", lora()]),
     ]
     layouts.assert_all_equal(
         ranks, 2, [Case(folder(), [packs], ("parallel.pp=2", *o)) for packs, o in options], expected
@@ -40,6 +44,9 @@ def test_pipelines_on_four_ranks_equal_transformers(ranks):
         Case(folder(), [PACKS], ("parallel.pp=2", "parallel.zero=3", "parallel.order=[dp,sp,tp,pp]", lora())),
         Case(folder(), [PACKS[:3]], ("parallel.pp=2", "parallel.tp=2", "parallel.order=[tp,pp,dp,sp]")),
         Case(folder(), [PACKS[:3]], ("parallel.pp=2", "parallel.tp=2", "parallel.tp_sequence_parallel=false")),
+        Case(folder(), [PACKS], ("parallel={pp: 4, pp_schedule: interleaved, pp_chunks: 2}",)),
+        Case(folder(), [PACKS], ("parallel={pp: 2, zero: 3, pp_schedule: zero-bubble}", "train.mlp_tile=4")),
+        Case(folder(), [PACKS], ("parallel={pp: 2, tp: 2, pp_schedule: zero-bubble}",)),
     ]
     layouts.assert_all_equal(ranks, 4, cases, expected)
 
@@ -48,7 +55,7 @@ def test_pipelines_on_four_ranks_equal_transformers(ranks):
 @pytest.mark.parametrize(
     ("world", "options"),
     [
-        (2, [["parallel.zero=2"], ["parallel.zero=3", "parallel.sp=2"], ["parallel.pp=2"]]),
+        (2, [["parallel.zero=2"], ["parallel.zero=3", "parallel.sp=2"], ["parallel.pp=2"], ["optim.offload=true"]]),
         pytest.param(
             4,
             [

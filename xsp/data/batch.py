@@ -18,7 +18,8 @@ _NAME = "The batch"
 
 def documents_of(records: Records, encoder: RecordEncoder) -> tuple[list[Pack], list[str]]:
     """Return a pack for each document of the records, and the warnings about them."""
-    rows = [(RecordLocation(0, number), _plain(record)) for number, record in enumerate(records, 1)]
+    given = records if isinstance(records, Iterable) else ()
+    rows = [(RecordLocation(0, number), _plain(record)) for number, record in enumerate(given, 1)]
     if not rows or not all(isinstance(record, dict) for _, record in rows):
         raise InputError("A batch must be a list of one or more records, each of which is a dict.")
     batch, fields = encoder(_NAME, rows), encoder.objective.fields
@@ -30,6 +31,20 @@ def documents_of(records: Records, encoder: RecordEncoder) -> tuple[list[Pack], 
         extras = {name: fields[name].filled(len(ids)) for name in sorted(used)} | batch.columns.get(number, {})
         documents.append(Pack(ids, targets, np.array([0, len(ids)]), extras))
     return documents, list(batch.warnings.messages([_NAME.lower()]))
+
+
+def reference_sums(log_probs: object, documents: Sequence[Pack]) -> list[float]:
+    """Return each document's log-probability, given as one number or as one for each of its targets."""
+    entries = _plain(log_probs)
+    if not isinstance(entries, list) or len(entries) != len(documents):
+        raise InputError(f"step needs ref_log_probs with an entry for each of {len(documents)} documents.")
+    sums = []
+    for number, (entry, document) in enumerate(zip(entries, documents, strict=True)):
+        values, targets = entry if isinstance(entry, list) else [entry], document.target_count
+        if not all(type(x) in (int, float) for x in values) or (values is entry and len(values) != targets):
+            raise InputError(f"ref_log_probs[{number}] needs a number for each of the document's {targets:,} targets.")
+        sums.append(float(sum(values)))
+    return sums
 
 
 def with_field(documents: Sequence[Pack], name: str, values: Iterable[Any]) -> list[Pack]:

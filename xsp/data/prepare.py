@@ -17,7 +17,7 @@ from xsp.data.encode import Encoder, LazyTokenizer, RecordEncoder
 from xsp.data.megatron.index import IndexedDataset, read_indexed
 from xsp.data.origins import RecordOrigins
 from xsp.data.packing.blend import blend, interleaved, packs_per_epoch
-from xsp.data.packing.examples import check_settings, pack_examples
+from xsp.data.packing.examples import check_settings, check_truncation, pack_examples
 from xsp.data.packing.packing import (
     DocumentLengths,
     Packing,
@@ -141,6 +141,8 @@ def _pack_records(
     packing = pack(documents, data, seed, selected)
     bounds, first_bounds = packing.pieces.bounds(data.isolate_documents)
     input_ids, targets, counts, digest, extras = cache_packs(documents, packing.pieces, bounds, first_bounds)
+    if not objective.splits_documents:
+        check_truncation(documents, packing, targets)
     if not counts.any():
         raise InputError("\n".join([str(no_target_error(data, labels=True)), *documents.warnings]))
     files = f"{counted(len(documents.files), 'file')}, " * (len(documents.files) > 1)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
+import pydantic
 
 from xsp.api.ops import Ops, Tensor, Tensors
 from xsp.api.portable.pointwise import is_positive, softplus
@@ -33,6 +34,12 @@ class DPO(_PairObjective):
     beta: Positive = 0.1
     simpo_gamma: NonNegative = 0.5
     sft_weight: NonNegative = 0.0
+
+    @pydantic.model_validator(mode="after")
+    def _margin_needs_simpo(self) -> "DPO":
+        if self.loss != "simpo" and self.simpo_gamma != DPO.model_fields["simpo_gamma"].default:
+            raise ValueError(f"objective.simpo_gamma has no effect with objective.loss={self.loss}. It needs simpo.")
+        return self
 
     @property
     def uses_reference(self) -> bool:

@@ -24,10 +24,13 @@ OBJECTIVES = Registry(
         "policy": "xsp.objectives.policy:Policy",
     },
 )
+_LOSSES = {"grpo": "policy", "ppo": "policy", "gspo": "policy", "ipo": "dpo", "simpo": "dpo"}
 
 
 def objective_of(section: ObjectiveConfig) -> Objective:
     """Return the objective that a config selects, or raise one InputError for all of its invalid keys."""
+    if (owner := _LOSSES.get(section.name)) and section.name not in OBJECTIVES.names():
+        raise InputError(f"{section.name} is a loss. Set objective.name={owner} objective.loss={section.name}.")
     kind = OBJECTIVES.load(section.name)
     if not (isinstance(kind, type) and issubclass(kind, Objective)):
         raise InputError(f"The objective {section.name!r} must be a subclass of xsp.objectives.Objective.")

@@ -1,11 +1,14 @@
 """`xsp.Trainer`: a trainer that another program, such as an RL system, drives batch by batch."""
 
 import logging
+import math
+import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from xsp.checkpoint.directory import CheckpointDir
 from xsp.comm.control import run_and_sync_errors
 from xsp.comm.startup import join
 from xsp.config.load import ConfigLike, as_arguments, load_leniently
-from xsp.data.batch import Records, documents_of, micro_batches_of, with_field
+from xsp.data.batch import Records, documents_of, micro_batches_of, reference_sums, with_field
 from xsp.data.encode import LazyTokenizer, RecordEncoder
 from xsp.data.packing.index import cumulative
 from xsp.errors import InputError, raise_problems
@@ -25,7 +28,7 @@ from xsp.hub.weights.pretrained import PretrainedWeights
 from xsp.io.atomic import require_vacant
 from xsp.layout.pack import Pack
 from xsp.layout.shard import IGNORE
-from xsp.objectives.base import REFERENCE
+from xsp.objectives.base import LOSS_WEIGHTS, REFERENCE, WEIGHTS, Field
 from xsp.objectives.preference import DPO
 from xsp.objectives.sft import SFT
 from xsp.run.checkpointing import CheckpointManager
@@ -43,6 +46,12 @@ from xsp.train.optim.lr_scheduler import LRScheduler
 class _Scoring(SFT):
     """Reads the same documents as an objective that has no pairs, without requiring its fields."""
 
+    weighted: bool
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return WEIGHTS if self.weighted else {}
+
 
 class DrivenTrainer:
     """A model with its optimizer, on the backend and the layout of a config. The config needs no `data.path`.
@@ -56,6 +65,8 @@ class DrivenTrainer:
         loaded = load_leniently([*as_arguments(config), *overrides], problems, {"data.path": "-"})
         raise_problems(problems)
         assert loaded
+        if (overlong := loaded[0].data.overlong) not in ("auto", "error"):
+            raise InputError(f"data.overlong is {overlong}, but a Trainer never shortens or drops a record.")
         trainable = TrainableModel.of(loaded[0])
         settings, model, source = trainable.config, trainable.model, trainable.source
         parallel, train, stored = settings.parallel, settings.train, None
@@ -70,7 +81,7 @@ class DrivenTrainer:
         self._warn([*loaded[1], *trainable.warnings])
         self._origin = BaseModel(self.config, source, adapter=trainable.adapter)
         metadata = RunMetadata(mesh.backend.name, dict(mesh.backend.versions), "", dotted(self.config))
-        self._checkpoints = CheckpointManager(CheckpointDir(Path()), mesh, metadata, settings.output.keep)
+        self._checkpoints = CheckpointManager(CheckpointDir(Path()), mesh, metadata, None)
         if saved := self._checkpoints.find("never" if train.resume == "auto" else train.resume, print):
             saved.require(model.trained_shapes)
         self.steps = saved.manifest.step if saved else 0
@@ -84,7 +95,8 @@ class DrivenTrainer:
         objective = self._trainer.objective
         if objective.head != "lm":
             raise InputError("log_probs needs an LM head, and this objective's model has a score head.")
-        documents, _ = documents_of(records, replace(self._encoder, objective=DPO() if objective.pairs else _Scoring()))
+        scoring = DPO() if objective.pairs else _Scoring(weighted=LOSS_WEIGHTS in objective.fields)
+        documents, _ = documents_of(records, replace(self._encoder, objective=scoring))
         edges = cumulative(np.array(list(map(len, documents))))
         slots = np.split(np.arange(edges[-1]), edges[1:-1])
         found = self._trainer.log_probs(self._micro_batches(with_field(documents, engine.SLOT, slots)), int(edges[-1]))
@@ -98,12 +110,12 @@ class DrivenTrainer:
         `lr` defaults to `optim.lr`, with its schedule if `train.steps` is set. DPO needs `ref_log_probs`, which is what
         the reference model's `log_probs` returns for these records.
         """
+        if lr is not None and not (isinstance(lr, Real) and 0 <= lr < math.inf):
+            raise InputError(f"lr is {lr!r}, but must be a finite number that is at least 0.")
         documents, warnings = documents_of(records, self._encoder)
         self._warn(warnings)
         if self._trainer.objective.uses_reference:
-            if ref_log_probs is None or len(ref_log_probs) != len(documents):
-                raise InputError(f"step needs ref_log_probs with an entry for each of {len(documents)} documents.")
-            sums = (np.asarray(values, np.float64).sum() for values in ref_log_probs)
+            sums = reference_sums(ref_log_probs, documents)
             documents = with_field(documents, REFERENCE, map(np.full, map(len, documents), sums))
         elif ref_log_probs is not None:
             raise InputError("This objective takes no ref_log_probs argument. A rollout has it as a field.")
@@ -139,6 +151,8 @@ class DrivenTrainer:
     def save(self, folder: str | PathLike[str]) -> Path:
         """Save a checkpoint in a subfolder of `folder`, and return it. `train.resume` takes that, under any layout."""
         checkpoints = CheckpointDir(Path(folder))
+        vacant = partial(require_vacant, checkpoints.folder(self.steps))
+        run_and_sync_errors(self._trainer.mesh, str if self.rank else vacant)
         return replace(self._checkpoints, checkpoints=checkpoints).save(self._trainer, self.steps)
 
     def close(self) -> None:
@@ -154,9 +168,9 @@ class DrivenTrainer:
         return self._trainer.balancer.micro_batches(step, mesh.rank)
 
     def _warn(self, warnings: Sequence[str]) -> None:
-        """Log each kind of warning once, on rank 0. Its start differs between batches, but its end does not."""
+        """Log each warning once, on rank 0. Its counts and record numbers differ between batches."""
         for warning in warnings:
-            if not self.rank and (kind := warning.rpartition("): ")[2][:25]) not in self._warned:
+            if not self.rank and (kind := re.sub(r"[\d,]+( records?)?|the first is ", "", warning)) not in self._warned:
                 self._warned.add(kind)
                 logging.getLogger(__name__).warning("xsp: warning: %s", warning)
 

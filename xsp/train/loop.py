@@ -56,8 +56,8 @@ class MicrobatchRun:
     """The forward and backward pass of one micro-batch through the blocks of a virtual stage.
 
     Several runs can be in progress at once, and can finish in any order. The forward pass adds each router's token
-    counts to `tokens_per_expert`. `frozen` is the model's `frozen_prefix`, where the backward pass stops. `head` is
-    the model's last block.
+    counts to `tokens_per_expert`. `frozen` is the model's `frozen_prefix`, where the backward pass stops. `ends_model`
+    says whether the last of the `blocks` is the model's last.
     """
 
     def __init__(
@@ -71,15 +71,16 @@ class MicrobatchRun:
         frozen: Collection[Block] = (),
         loss_function: LossFunction | None = None,
         label: str = "",
-        head: Block | None = None,
+        ends_model: bool = True,
     ) -> None:
         self._provider, self._tokens_per_expert = provider, {} if tokens_per_expert is None else tokens_per_expert
         self._recorder, self._ops, self._label = shard.mesh.recorder, shard.mesh.ops, label
         # The backward pass of the model's last block follows immediately, so recomputing it would save nothing.
         # It also computes its weight gradient in forward, so there is nothing to defer.
-        last = ActivationPolicy(mlp_tile=policy.mlp_tile)
+        last = ActivationPolicy(mlp_tile=policy.mlp_tile) if ends_model else policy
         self._runs = [
-            _BlockRun(block, shard, last if block is head else policy, loss_weights, loss_function) for block in blocks
+            _BlockRun(block, shard, last if block is blocks[-1] else policy, loss_weights, loss_function)
+            for block in blocks
         ]
         self._unfinished: list[tuple[Block, list[Callable[[], None]]]] = []
         self._frozen = sum(block in frozen for block in blocks)

@@ -143,7 +143,6 @@ class Trainer:
             tokens_per_expert=self._tokens_per_expert,
             frozen=self._model.frozen_prefix,
             loss_function=loss,
-            head=self._model.head,
         )
         run_stage(shards, self._chunks, start, self.optimizer, weights.target, self._model.width)
         mesh.recorder.enter_scope("the gradient's norm")

@@ -21,7 +21,10 @@ def documents_of(data: Record | Iterable[Record]) -> Iterator[Record]:
     """Yield the unpadded documents in a list of records, or in a dict of rows."""
     if not isinstance(data, Iterable):
         raise InputError(f"The batch must be a list of records, or a dict of rows, not a {type(data).__name__}.")
-    for number, row in enumerate(_rows(data) if isinstance(data, Mapping) else data):
+    rows = _rows(data) if isinstance(data, Mapping) else list(data)
+    if isinstance(data, Mapping) and len(rows) > 1 and data.get("position_ids") is not None:
+        data = {**data, _BOUNDS: None}  # TRL counts these over all rows. The positions give the same documents.
+    for number, row in enumerate(rows):
         where = f"Row {number} of the batch"
         fields = per_token(_fields(row) if isinstance(row, Mapping) else row, where)
         yield from _documents(fields, (data if isinstance(data, Mapping) else row).get(_BOUNDS), where)

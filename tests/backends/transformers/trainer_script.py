@@ -40,6 +40,7 @@ KINDS = {
         {"data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)},
     ),
     "sft": lambda: (trl.SFTTrainer, trl.SFTConfig(output, **common), {}),
+    "sft-packed": lambda: (trl.SFTTrainer, trl.SFTConfig(output, packing=True, max_length=40, **common), {}),
     "sft-lora": lambda: (trl.SFTTrainer, trl.SFTConfig(output, **common), {"peft_config": peft.LoraConfig(r=2)}),
 }
 for name, make in KINDS.items():

@@ -33,10 +33,14 @@ def read_fields(record: RecordFields, fields: Mapping[str, Field]) -> StoredFiel
     found = {}
     for name, field in fields.items():
         if present := record.filled((name, *field.aliases)):
+            if len(present) > 1:
+                first, second = map(record.source, present[:2])
+                raise InputError(f"{first!r} and {second!r} mean the same. Set {record.how_to_ignore(present[1])}.")
             found[name] = StoredField(record.source(present[0]), _numbers(record, present[0], field))
         elif field.default is None:
             raise InputError(
-                f"this objective needs {name!r} in each record. data.columns renames a field, as in {{mine: {name}}}."
+                f"this objective needs {name!r} in each record, and it cannot be empty, null or NaN. data.columns "
+                f"renames a field, as in {{mine: {name}}}."
             )
     return found
 

@@ -16,6 +16,10 @@ _CHOSEN, _REJECTED = ("chosen", "chosen_messages"), ("rejected", "rejected_messa
 PAIR_FIELDS = (*PROMPT_IDS, *_CHOSEN_IDS, *_REJECTED_IDS, *_CHOSEN, *_REJECTED)
 
 _SAME = "The chosen and the rejected response are the same, so the pair expresses no preference."
+_NO_PROMPT = (
+    "The pair has no prompt, so each response's first token is not trained. data.columns can map one to 'prompt'."
+)
+_UNFINISHED = "The response follows another one of the assistant. It is trained as a new turn, not as a continuation."
 
 
 class Continuation(NamedTuple):
@@ -32,6 +36,8 @@ def pair_of(record: RecordFields) -> Sequence[Side]:
     """Return the chosen and the rejected document of a record, each with its labels if it is token ids."""
     ids = [names[0] for names in map(record.present, (_CHOSEN_IDS, _REJECTED_IDS)) if names]
     sides = _token_pair(record, ids) if len(ids) == 2 else [(content, None) for content in _written_pair(record)]
+    roles = [turn["role"] for turn in chosen.messages[-2:]] if isinstance(chosen := sides[0][0], Chat) else []
+    record.warnings += [_UNFINISHED] * (roles == ["assistant"] * 2)
     record.warnings += [_SAME] * (sides[0] == sides[1])
     return sides
 
@@ -88,6 +94,7 @@ def _continuations(record: RecordFields, *names: str) -> list[Continuation]:
     if not prompt:  # As in TRL, a space at the end of the common start belongs to the responses.
         prompt = texts[0][: _shared_length(*texts)].removesuffix(" ")
         texts = [text[len(prompt) :] for text in texts]
+        record.warnings += [_NO_PROMPT] * (not prompt)
     return [Continuation(prompt, text) for text in texts]
 
 

@@ -87,7 +87,7 @@ def examples_of(
 
 
 def _known_fields(objective: Objective) -> frozenset[str]:
-    formats = PAIR_FIELDS if objective.pairs else () if objective == DEFAULT else ROLLOUT_FIELDS
+    formats = PAIR_FIELDS if objective.pairs else ROLLOUT_FIELDS
     return FIELDS.union(formats, stored_names(objective.fields))
 
 
@@ -115,7 +115,12 @@ def _documents(record: RecordFields, objective: Objective, wanted: Mapping[str, 
     documents: _Documents
     if "input_ids" in record:
         documents = token_documents(record, stored)
-    elif is_rollout(record) and objective != DEFAULT:
+    elif is_rollout(record) and not (objective == DEFAULT and (chat or "text" in record)):
+        if "advantages" in record and "advantages" not in wanted and objective == DEFAULT:
+            raise InputError(
+                f"a record with {record.source('advantages')!r} is a rollout for objective.name=policy. To fine-tune "
+                f"on it regardless, set {record.how_to_ignore('advantages')}."
+            )
         documents = [rollout_document(record, stored)]
     else:
         documents = [((_written(record, chat, stored), None), stored)]

@@ -1,6 +1,6 @@
 """Interpret a record of token ids: its labels, its loss masks, its padding, and the documents that are packed in it."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 from xsp.data.formats.objective_fields import StoredFields, for_span
@@ -14,7 +14,7 @@ TOKEN_FIELDS = ("input_ids", "labels", *LOSS_MASKS, "attention_mask", "position_
 
 PROMPT_IDS, _COMPLETION_IDS = ("prompt_ids", "prompt_input_ids"), ("completion_ids", "response_ids")
 _COMPLETION_MASKS = ("completion_mask", "response_mask", "loss_mask")
-ROLLOUT_FIELDS = (*PROMPT_IDS, *_COMPLETION_IDS, *_COMPLETION_MASKS)
+ROLLOUT_FIELDS = (*PROMPT_IDS, *_COMPLETION_IDS, *_COMPLETION_MASKS, "prompt_mask")
 
 Document = tuple[list[int], list[int] | None]
 """Token ids, and their unshifted labels if the record has any."""
@@ -32,16 +32,27 @@ def rollout_document(record: RecordFields, stored: StoredFields) -> tuple[Docume
     """Return the document of a record that has the ids of a prompt and of a completion, and its fields."""
     names = [record.present(group)[0] for group in (PROMPT_IDS, _COMPLETION_IDS)]
     prompt, completion = (integers(record, name) for name in names)
+    for name in record.present(("labels", "attention_mask")):
+        raise InputError(
+            f"{record.source(name)!r} can only be used with 'input_ids'. Beside {record.source(names[0])!r}, use "
+            f"'prompt_mask' and 'completion_mask'. To ignore it, set {record.how_to_ignore(name)}."
+        )
     labels = completion
     for name in record.present(_COMPLETION_MASKS):
-        mask = integers(record, name, (int, bool, float))
-        if len(mask) != len(completion) or set(mask) - {0, 1}:
-            raise record.invalid(
-                name, f"0 or 1 for each of the {len(completion)} tokens of {record.source(names[1])!r}"
-            )
-        labels = [label if wanted else IGNORE for label, wanted in zip(labels, mask, strict=True)]
+        labels = [
+            label if wanted else IGNORE for label, wanted in zip(labels, _mask(record, name, names[1]), strict=True)
+        ]
+    if "prompt_mask" in record:
+        prompt = list(compress(prompt, _mask(record, "prompt_mask", names[0])))
     fields = for_span(stored, len(completion), range(len(completion)), len(prompt))
     return (prompt + completion, [IGNORE] * len(prompt) + labels), fields
+
+
+def _mask(record: RecordFields, name: str, ids: str) -> list[Any]:
+    mask, tokens = integers(record, name, (int, bool, float)), len(integers(record, ids))
+    if len(mask) != tokens or set(mask) - {0, 1}:
+        raise record.invalid(name, f"0 or 1 for each of the {tokens} tokens of {record.source(ids)!r}")
+    return mask
 
 
 def token_documents(record: RecordFields, stored: StoredFields) -> list[tuple[Document, StoredFields]]:

@@ -7,10 +7,11 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios", "pixel_values"
 _PAIRS = (
     *("chosen", "rejected", "chosen_messages", "rejected_messages", "rejected_response", "rejected_images"),
     *("chosen_input_ids", "rejected_input_ids", "chosen_ids", "rejected_ids"),
-    *("preferred_output", "non_preferred_output", "preferred_completion", "non_preferred_completion"),
 )
+_OPENAI_PAIRS = ("preferred_output", "non_preferred_output", "preferred_completion", "non_preferred_completion")
 _PURPOSES = {
     **dict.fromkeys(_PAIRS, "preference data for objective.name=dpo or reward"),
+    **dict.fromkeys(_OPENAI_PAIRS, "preference data"),
     **dict.fromkeys(("positive_messages", "negative_messages"), "data for an embedding model or a reranker"),
 }
 _VERDICTS = ("kto_tag", "label")

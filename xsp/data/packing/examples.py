@@ -3,7 +3,7 @@
 import numpy as np
 
 from xsp.config.schema import DataConfig
-from xsp.data.packing.index import PackIndex, cumulative
+from xsp.data.packing.index import PackIndex, Tokens, cumulative
 from xsp.data.packing.packing import (
     DocumentLengths,
     Packing,
@@ -15,7 +15,7 @@ from xsp.data.packing.packing import (
 )
 from xsp.errors import InputError
 from xsp.formatting import counted
-from xsp.layout.shard import Ints
+from xsp.layout.shard import IGNORE, Ints
 
 
 def pack_examples(size: int, documents: DocumentLengths, data: DataConfig, seed: int, selected: Selection) -> Packing:
@@ -51,6 +51,17 @@ def kept_in_examples(lengths: Ints, size: int, data: DataConfig) -> Ints:
         return lengths * np.repeat(chosen + rejected <= data.seq_len, 2)
     chosen = np.minimum(chosen, np.maximum(data.seq_len - rejected, data.seq_len // 2))
     return np.stack([chosen, np.minimum(rejected, data.seq_len - chosen)], 1).ravel()
+
+
+def check_truncation(documents: DocumentLengths, packing: Packing, targets: Tokens) -> None:
+    """Reject the packs if truncation has left a document without a target. `targets` are those of the packs."""
+    edges, numbers = packing.pieces.edges, np.searchsorted(cumulative(documents.lengths), packing.pieces.starts)
+    cut = np.flatnonzero(np.diff(edges) < documents.lengths[numbers])
+    if lost := [numbers[n] for n in cut if (targets[edges[n] : edges[n + 1]] == IGNORE).all()]:
+        raise InputError(
+            f"{documents.location(min(lost))}: data.overlong=truncate would remove a whole response, as it would for "
+            f"{counted(len(lost), 'document')} in all. Raise data.seq_len, or set data.overlong=drop."
+        )
 
 
 def check_settings(data: DataConfig, *, pairs: bool) -> None:

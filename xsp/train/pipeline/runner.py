@@ -12,13 +12,11 @@ from xsp.train.optim.optimizer import DistributedOptimizer
 from xsp.train.pipeline.schedules import Kind, Pass, Schedule
 from xsp.train.pipeline.simulator import Transfer, actions
 
-Start = Callable[[Sequence[Block], DistributedOptimizer, MeshShard], MicrobatchRun]
-
 
 def run_stage(
     shards: Sequence[MeshShard],
     chunks: Sequence[Sequence[Block]],
-    start: Start,
+    start: Callable[..., MicrobatchRun],
     optimizer: DistributedOptimizer,
     loss_scale: float | None,
     width: int,
@@ -40,7 +38,7 @@ def run_stage(
         kind, batch, chunk = action
         mesh.recorder.batch, collect = batch, partial(optimizer.accumulate_grads, last=batch == len(shards) - 1)
         if kind is Kind.FORWARD:
-            runs[batch, chunk] = start(chunks[chunk], optimizer, shards[batch])
+            runs[batch, chunk] = start(chunks[chunk], optimizer, shards[batch], ends_model=chunk == schedule.last_chunk)
             links.result = runs[batch, chunk].forward(links.input_of(action), no_grad=schedule.forward_only)
         elif kind is Kind.BACKWARD:
             grad = seed if chunk == schedule.last_chunk else links.input_of(action)
