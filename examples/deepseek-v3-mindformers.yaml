@@ -1,6 +1,7 @@
 # MindFormers' PyNative format: pretraining a DeepSeek-V3 of 40 layers and 64 experts on 2,048 Ascend 910Bs.
 #   xsp check examples/deepseek-v3-mindformers.yaml --target 910b
-# The check warns that 2 micro-batches leave the 4 pipeline stages mostly idle. train.global_batch=3072 fixes that.
+# The check warns that 2 micro-batches leave the 4 pipeline stages mostly idle. At the same global batch,
+# train.micro_batch=1 parallel.pp_schedule=interleaved parallel.pp_chunks=5 cuts the bubble from 60% to 13%.
 rank_size: 2048
 
 parallelism:
