@@ -60,7 +60,7 @@ def test_ranks_of_a_launcher_with_different_layouts_are_rejected_at_the_start(jo
 def test_running_out_of_memory_names_the_settings_that_would_help(job):
     result = complete([*XSP, "train", *job, "model.init=random", f"model.overrides.intermediate_size={2**44}"])
     assert result.returncode == 1
-    assert result.stderr.startswith("xsp: Rank 0 ran out of memory at loading. Try LoRA, more ranks in parallel.tp")
+    assert result.stderr.startswith("xsp: Rank 0 ran out of memory at loading. Try optim.offload=true, LoRA, more")
 
 
 IN_THE_SECOND_SAVE = """

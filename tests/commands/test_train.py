@@ -83,7 +83,7 @@ def test_a_finished_run_is_described_by_a_config_that_names_the_same_job(job, tm
 
     resolved = yaml.safe_load((run / "resolved.yaml").read_text())
     unresolved = [key for section in resolved.values() for key, value in section.items() if value == "auto"]
-    assert unresolved == ["pp_layers", "attention", "ring", "zero_group", "resume"]
+    assert unresolved == ["pp_layers", "attention", "ring", "zero_group", "balance", "resume"]
     record = json.loads((run / "run.json").read_text())
     assert (record["format"], record["backend"]) == (1, "torch-cpu")
     assert record["versions"].keys() >= {"xsp", "python", "numpy", "torch"}

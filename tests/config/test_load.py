@@ -153,7 +153,7 @@ def test_an_unknown_key_names_the_nearest(typed, known):
 @pytest.mark.parametrize(
     "typed",
     [
-        *("parallel.mp", "optim.max_lr", "optim.offload", "model.dropout", "data.dir", "train.type", "train."),
+        *("parallel.mp", "optim.max_lr", "optim.fused", "model.dropout", "data.dir", "train.type", "train."),
         *(
             "beta",
             "schedule",

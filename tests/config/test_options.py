@@ -114,8 +114,8 @@ def test_nested_keys_are_read_with_their_sections_and_not_as_mindformers(tmp_pat
         "data.train_path": "data.path",
         "train.accelerator.ulysses_size": "parallel.sp",
         "train.gradient_checkpointing.enable": "train.recompute",
+        "train.accelerator.fsdp_config.offload": "optim.offload",
     }
-    assert "fsdp_config.offload: xsp keeps weights" in said
     assert "line 6: train.seed is -1" in said
 
 

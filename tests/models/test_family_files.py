@@ -35,6 +35,8 @@ def test_transformers_loads_an_export_with_every_weight_unchanged(job, family):
     finish([*job, f"model.path={checkpoint(family)}"])
     base, exported = reference.load(checkpoint(family)), loaded("run/final")
     torch.testing.assert_close(exported.state_dict(), base.state_dict(), rtol=0, atol=0)
+    for weight in (*exported.parameters(), *base.parameters()):  # A matmul's rounding depends on the memory layout.
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
     torch.testing.assert_close(logits(exported), logits(base), rtol=0, atol=0)
 
 

@@ -1,5 +1,6 @@
 """Whole runs with `parallel.balance`: evaluation, blends, resuming and DPO's reference."""
 
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -33,7 +34,7 @@ def test_a_balanced_run_equals_a_plain_one_and_resumes_it(ranks, tmp_path, data)
     }[data]
     job = [f"model.path={reference.checkpoint()}", *settings, "parallel={dp: 2, zero: 3}", "output.save_every=2"]
     job += ["train={steps: 4, dtype: float32}", "optim={lr: 1e-3, eps: 1e-4}"]
-    job += [f"data.eval_path={first}"] * (data != "megatron")
+    job += [f"data.eval_path={shutil.copy(first, tmp_path / 'held.jsonl')}"] * (data != "megatron")
     variants = {
         "none": ["parallel.balance=none"],
         "auto": [],

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from xsp.errors import XspError
 from xsp.train.pipeline.schedules import Kind, Pass, Schedule
-from xsp.train.pipeline.simulator import Transfer, actions, batches_until_peak, bubble, duration, in_flight, simulate
+from xsp.train.pipeline.simulator import SendRecv, actions, batches_until_peak, bubble, duration, in_flight, simulate
 
 SCHEDULES = st.builds(Schedule, st.integers(1, 16), st.integers(1, 40), st.integers(1, 5), st.booleans(), st.booleans())
 
@@ -23,7 +23,7 @@ def run_blocking(schedule, queues):
                 last[stage], moved = queue.popleft(), True
                 known[stage].add(last[stage])
                 done.append(last[stage])
-            if queue and (other := queues[peer := queue[0].peer]) and isinstance(other[0], Transfer):
+            if queue and (other := queues[peer := queue[0].peer]) and isinstance(other[0], SendRecv):
                 ours, theirs = queue[0], other[0]
                 needed = [each.receive and schedule.source(each.receive) for each in (theirs, ours)]
                 if theirs.peer == stage and needed == [ours.send, theirs.send]:
@@ -48,7 +48,7 @@ def test_no_schedule_deadlocks_even_if_transfers_block_and_each_pass_runs_once_i
 
 def test_both_simulations_find_a_deadlock():
     queues = list(map(deque, actions(schedule := Schedule(2, 3))))
-    both = next(action for action in queues[0] if isinstance(action, Transfer) and None not in action)
+    both = next(action for action in queues[0] if isinstance(action, SendRecv) and None not in action)
     queues[0][queues[0].index(both)] = both._replace(receive=None)
     run_blocking(schedule, queues)
     assert all(queues)

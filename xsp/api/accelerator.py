@@ -94,13 +94,13 @@ class Accelerator(Device):
         def wait() -> Tensor:
             # If a later copy has started, the compute stream is already waiting for this one.
             if self._device_copy and self._device_copy.tensor is x:
-                self._finish_copy()
+                self.finish_offloading()
             return x
 
         return Pending(wait)
 
     def _start_copy(self, x: Tensor, host: Tensor, *, to_host: bool) -> None:
-        self._finish_copy()
+        self.finish_offloading()
         # Queued kernels may still be writing `x`, or using its memory for an earlier tensor.
         self._side.wait_stream(self.runtime.current_stream())
         target, source = (host, x) if to_host else (x, host)
@@ -113,7 +113,7 @@ class Accelerator(Device):
             self._host_copies.popleft()
         self._host_copies.append(_Copy(done, host))
 
-    def _finish_copy(self) -> None:
+    def finish_offloading(self) -> None:
         if self._device_copy:
             self.runtime.current_stream().wait_event(self._device_copy.done)
             self._device_copy = None

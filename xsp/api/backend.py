@@ -103,6 +103,9 @@ class Device(ABC):
         """Like `offload`, for new values of a tensor that `earlier` holds. This may reuse its host memory."""
         return self.offload(x)
 
+    def finish_offloading(self) -> None:  # noqa: B027
+        """Order later work after the copies in flight, so that their device memory can be reused."""
+
     def mark(self) -> Any:
         """Record a timing event after the work that is queued so far, like `Event.record`. This does not block."""
         return time.perf_counter()

@@ -38,6 +38,7 @@ _JSON_NAMES = {
     "tokens_after_first_document": "tokens_after_an_edge",
 }
 """The fields whose released JSON key differs from their name."""
+_INTERNAL = ("offload_bytes",)
 
 
 def plan(
@@ -108,5 +109,6 @@ def _jsonable(value: Any) -> Any:
         return {name: _jsonable(member) for name, member in value.items()}
     if is_dataclass(value) or hasattr(value, "_asdict"):
         fields = vars(value) if is_dataclass(value) else value._asdict()
+        fields = {name: member for name, member in fields.items() if name not in _INTERNAL}
         return {_JSON_NAMES.get(name, name): _jsonable(member) for name, member in fields.items()}
     return [_jsonable(member) for member in value] if isinstance(value, list | tuple) else value

@@ -38,8 +38,9 @@ class StepRunner:
         data_seconds = time.perf_counter() - start
         with mesh.comm_timer.measure() as waited:
             result = self._trainer.step(own_packs, targets, lr)
+            sent = mesh.bytes_sent - sent_before
             load, peak = self._trainer.expert_load(), mesh.backend.device.peak_memory()
-            usage = mesh.gather_numbers([peak, mesh.bytes_sent - sent_before, stopping(), load])
+            usage = mesh.gather_numbers([peak, sent, stopping(), load])
         seconds = time.perf_counter() - start
         metrics = Metrics(
             step=step,

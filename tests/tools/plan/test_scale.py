@@ -7,7 +7,7 @@ def test_the_ranks_of_one_dp_index_share_one_copy_of_their_packs(job, plan, monk
     tokens, run = {}, DryRun.run
 
     def recording(self, model, config, dtype, packs):
-        tokens[self.mesh.rank] = packs[0].input_ids
+        tokens.setdefault(self.mesh.rank, packs[0].input_ids)
         return run(self, model, config, dtype, packs)
 
     monkeypatch.setattr(DryRun, "run", recording)

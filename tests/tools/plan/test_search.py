@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from xsp.layout.dims import ParallelDims
 from xsp.tools.check.request import Findings, validate
-from xsp.tools.plan import max_length, text
+from xsp.tools.plan import max_length, search, text
 from xsp.tools.plan.extrapolation import Extrapolation, kinds_of
 from xsp.tools.plan.search import Ranking
 
@@ -46,8 +47,24 @@ def test_the_text_and_the_picture_lead_with_the_best_layout(job, plan, tmp_path,
     assert f"Best layout: {layout}" in (tmp_path / "plan.svg").read_text("utf-8")
 
 
+def test_the_search_offloads_if_nothing_else_fits(job, plan):
+    report = plan(*job("llama", (), f"model.overrides={{{WIDE}}}", "data.seq_len=8"), *DEVICES, "--search")
+    assert all("optim.offload=true" in layout["settings"] for layout in report["search"]["layouts"])
+    assert report["best"]["host_memory"] > 6 * report["parameters"]
+
+
+def test_a_pipeline_is_ranked_with_its_best_schedule(job, plan, monkeypatch):
+    monkeypatch.setattr(search, "valid_dims", lambda _: [ParallelDims(pp=2)])
+    sizes = "model.overrides={hidden_size: 4096, intermediate_size: 8192, num_hidden_layers: 16}", "data.seq_len=4096"
+    arguments = *job("llama", (), *sizes, "parallel.pp=2", "train={global_batch: 4, dtype: bfloat16}"), *DEVICES
+    report = plan(*arguments, "--search")
+    assert "parallel.pp_schedule=" in report["search"]["layouts"][0]["settings"]
+    assert report["best"]["estimated_seconds"] < 0.9 * report["estimated_seconds"]
+
+
 def test_a_model_that_fits_in_no_way_fails(job, plan):
-    arguments = *job("llama", (), f"model.overrides={{{WIDE}}}", "data.seq_len=8"), *DEVICES, "--search"
+    deep = f"model.overrides={{{WIDE}}}", "model.overrides.num_hidden_layers=30"
+    arguments = *job("llama", (), *deep, "data.seq_len=8"), *DEVICES, "--search"
     report = plan(*arguments, status=1)
     assert (report["search"]["layouts"], report["search"]["longest"], report["best"]) == ([], None, None)
     (problem,) = report["problems"]
@@ -72,13 +89,19 @@ def test_if_a_smaller_job_fits_that_is_the_remedy(job, monkeypatch, tokens, reme
     ("family", "settings"),
     [
         ("llama", ("parallel={dp: 2, pp: 2}", "train.global_batch=8", "model.overrides.tie_word_embeddings=true")),
+        ("llama", ("parallel={pp: 2, pp_chunks: 2}", "train.global_batch=5")),
+        ("llama", ("parallel={pp: 2, pp_schedule: zero-bubble}", "train={global_batch: 4, recompute: full}")),
+        ("llama", ("optim.offload=true", "train={recompute: full, offload: true}")),
         ("deepseek_v3", ("parallel={sp: 2, tp: 2, ep: 2, zero: 3}", "train.recompute=full")),
     ],
 )
 def test_a_truncated_model_extrapolates_to_the_complete_one(job, monkeypatch, family, settings):
+    """The other schedules are rougher: the estimate omits transfer buffers, and counts deferred gradients early."""
     monkeypatch.setenv("XSP_BACKEND", "torch-cuda")
     sizes = "model.overrides.num_hidden_layers=6", "data.seq_len=256", "train.dtype=bfloat16"
     request = validate(job(family, (), *sizes, *settings), None, "a100", Findings())
-    packs, extrapolation = request.packs(0), Extrapolation(request, kinds_of(request.model))
-    peak = request.dry_run(0).run(request.model, request.config, request.dtype, packs).peak
-    assert extrapolation.memory(extrapolation.measure(packs[0]))[0] == pytest.approx(peak.total, rel=0.05)
+    extrapolation, pack = Extrapolation(request, kinds_of(request.model)), request.largest_micro_batch()
+    estimates = extrapolation.memory(extrapolation.with_deferred(extrapolation.measure(pack), pack))
+    for rank, packs in request.packs({0, request.dims.world - 1} if request.dims.dp == 1 else [0]).items():
+        peak = request.dry_run(rank).run(request.model, request.config, request.dtype, packs).peak
+        assert estimates[peak.stage] == pytest.approx(peak.total, rel=0.1 if "pp_" in settings[0] else 0.05)

@@ -78,10 +78,10 @@ def test_the_host_waits_only_for_the_counts_of_experts(backend, family, setting)
 
 @pytest.mark.parametrize(
     ("family", "lora", "matmuls", "grouped"),
-    [("qwen3", None, 4, 0), ("qwen3", LoraSpec(4, 8), 4 * 3, 0), ("qwen3_moe", None, 3, 2)],
+    [("qwen3", None, 4, 0), ("qwen3", LoraSpec(4, 8), 4 * 3, 0), ("qwen3_moe", None, 3, 2 * 2)],
 )
 def test_qkv_and_gate_up_are_one_matmul_each(monkeypatch, family, lora, matmuls, grouped):
-    """LoRA adds one matmul per factor, and an MoE router adds one."""
+    """LoRA adds one matmul per factor, and an MoE router adds one. With ep, the experts are in two chunks."""
     model = apply_lora(small(family), lora) if lora else small(family)
     (rank, run), counts, add_work = step_of(model, "torch-cuda"), Counter(), meter._add_work
     kernels, place = rank.mesh.kernels, f"{model.blocks[-2].name} (forward)"

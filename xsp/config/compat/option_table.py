@@ -474,7 +474,7 @@ _WITH_A_KEY = [
     *_row("objective.name", "Use sft for pt and sft, reward for rm, or dpo.", llama="stage", paddle="stage"),
     *_row(
         "objective.name",
-        "Set it to dpo, and set objective.beta and objective.loss.",
+        "Set it to dpo, with beta and loss beside it.",
         llama="pref_beta pref_loss",
         veomni="dpo_config.*",
     ),

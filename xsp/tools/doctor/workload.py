@@ -32,7 +32,7 @@ from xsp.sequence.linear.state import StateExchange, scan_segments
 from xsp.tools.dryrun import CollectiveSpec
 from xsp.train.optim.zero import ZeroConfig
 from xsp.train.pipeline.schedules import Schedule
-from xsp.train.pipeline.simulator import Transfer, actions
+from xsp.train.pipeline.simulator import SendRecv, actions
 
 _WIDTH = 128
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 1 << 18, 1 << 24
@@ -174,7 +174,7 @@ def _pp_calls(shard: Shard[RankCoord], width: int, dtype: str) -> Iterator[Colle
     """Yield the transfers that the pipeline schedule has for one micro-batch."""
     dims, stage = shard.mesh.dims, shard.mesh.dims.index("pp", shard.mesh.rank)
     for action in actions(Schedule.of(dims, 1))[stage]:
-        if isinstance(action, Transfer):
+        if isinstance(action, SendRecv):
             order, link = 1 if stage < action.peer else -1, dims.pp_link(stage, action.peer)
             send, receive = ((0, len(shard) if work else 0)[::order] for work in (action.send, action.receive))
             yield CollectiveSpec("send_recv", link, Channel.PIPELINE, (sum(send), width), dtype, send, receive)

@@ -17,7 +17,7 @@ from xsp.nn.workload import AttentionShape
 Seconds = NDArray[np.float64]
 
 
-class Traffic(NamedTuple):
+class GroupTraffic(NamedTuple):
     """The seconds that a rank spends in the collectives of attention, over all layers, for one micro-batch."""
 
     per_token: float
@@ -33,7 +33,7 @@ class CostModel:
     per_target: float
     per_pair: dict[int | None, float]
     """The seconds per (query, key) pair, by sliding window."""
-    traffic: dict[int, Traffic]
+    traffic: dict[int, GroupTraffic]
     """By the size of the sp group."""
 
     @classmethod
@@ -67,7 +67,7 @@ class CostModel:
 
 def _traffic(
     layers: list[AttentionShape], passes: int, itemsize: int, degree: int, dims: ParallelDims, hardware: Hardware
-) -> Traffic:
+) -> GroupTraffic:
     """Assume Ulysses, with copies of K and V if there are too few KV heads. The attention planner may do better."""
     ranks = dims.groups(dims.sp_group(degree))[0]
     local = sum(hardware.node_of(rank) == hardware.node_of(ranks[0]) for rank in ranks)
@@ -79,4 +79,4 @@ def _traffic(
         copies = max(kv_heads, min(degree, heads))
         fetched_again = copies * (copies > heads / 2 + kv_heads)  # So many would not be saved for backward.
         elements += (passes * (heads + copies) + fetched_again) * (shape.qk_dim + shape.value_dim)
-    return Traffic(elements * itemsize * per_byte, 2 * passes * len(layers) * hardware.latency * (degree > 1))
+    return GroupTraffic(elements * itemsize * per_byte, 2 * passes * len(layers) * hardware.latency * (degree > 1))

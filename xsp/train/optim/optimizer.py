@@ -51,6 +51,7 @@ class DistributedOptimizer:
     ) -> None:
         """With `offload`, the master weights, the moments and the final gradients are kept in host memory."""
         self.dtype, self._ops, self._zero_stage = dtype, mesh.ops, zero_config.zero
+        self._device = mesh.backend.device
         self._in_flight: Pending[None] = Pending.ready(None)
         self._all_reduces: list[Pending[None]] = []
         self._flat_params: dict[Block, list[FlatParam]] = defaultdict(list)
@@ -85,6 +86,7 @@ class DistributedOptimizer:
             self._first_user[bucket] = key.users[0]
             for block in key.users:
                 self._buckets[block].append(bucket)
+        self._device.finish_offloading()
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -171,6 +173,7 @@ class DistributedOptimizer:
         """Apply one AdamW step to every bucket, with the gradients multiplied by `scale`."""
         for bucket in self.buckets:
             bucket.update(step, scale)
+        self._device.finish_offloading()
 
     def _set_in_flight(self, pending: Pending[None]) -> None:
         """Make `pending` the reduction in flight, and wait for the previous one."""

@@ -10,7 +10,7 @@ from xsp.nn.model import Block
 from xsp.train.loop import MicrobatchRun
 from xsp.train.optim.optimizer import DistributedOptimizer
 from xsp.train.pipeline.schedules import Kind, Pass, Schedule
-from xsp.train.pipeline.simulator import Transfer, actions
+from xsp.train.pipeline.simulator import SendRecv, actions
 
 
 def run_stage(
@@ -32,7 +32,7 @@ def run_stage(
     seed, links = ops.zeros([], "float32") + (loss_scale or 0.0), _Links(shards, width, optimizer.dtype)
     runs: dict[tuple[int, int], MicrobatchRun] = {}
     for action in actions(schedule)[mesh.index("pp")]:
-        if isinstance(action, Transfer):
+        if isinstance(action, SendRecv):
             links.start(action)
             continue
         kind, batch, chunk = action
@@ -59,7 +59,7 @@ class _Links:
         self._inputs: dict[Pass, Pending[Tensor]] = {}
         self._sends: dict[int, Pending[Tensor]] = {}
 
-    def start(self, transfer: Transfer) -> None:
+    def start(self, transfer: SendRecv) -> None:
         mesh, (peer, send, receive) = self._mesh, transfer
         stage, work = mesh.index("pp"), send or receive
         assert work

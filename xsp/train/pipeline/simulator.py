@@ -9,7 +9,7 @@ from xsp.errors import XspError
 from xsp.train.pipeline.schedules import Kind, Pass, Schedule
 
 
-class Transfer(NamedTuple):
+class SendRecv(NamedTuple):
     """One call that sends the result of a pass to the stage `peer`, or receives the input of a pass, or does both."""
 
     peer: int
@@ -17,7 +17,7 @@ class Transfer(NamedTuple):
     receive: Pass | None = None
 
 
-Action = Pass | Transfer
+Action = Pass | SendRecv
 Timeline = Mapping[Pass, tuple[float, float]]
 """The start and the end of each pass."""
 
@@ -74,9 +74,9 @@ def actions(schedule: Schedule) -> list[list[Action]]:
     return [[own[key] for key in sorted(own)] for own in events]
 
 
-def _transfer(opposite: Action | None, peer: int) -> Transfer:
+def _transfer(opposite: Action | None, peer: int) -> SendRecv:
     """Join a transfer in the opposite direction, if there is one at the same time, so that both share the link."""
-    return opposite if isinstance(opposite, Transfer) else Transfer(peer)
+    return opposite if isinstance(opposite, SendRecv) else SendRecv(peer)
 
 
 def in_flight(schedule: Schedule, stage: int) -> Iterator[tuple[Pass, Mapping[Kind, Counter[int]]]]:
