@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +22,28 @@ _SHORT = 64
 
 
 def uneven(options: Options) -> Iterator[Result]:
-    tokens = options.tokens or 8192
+    for dtype in ("float32", "bfloat16"):
+        yield from _uneven(options, options.tokens or 12_288, dtype)
+
+
+def _uneven(options: Options, tokens: int, dtype: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
-        job = _job(Path(name), options, [tokens, *[_SHORT] * (tokens // _SHORT)], width=256)
-        job |= {"data.seq_len": tokens, "train.steps": options.warmup + options.rounds, "output.save_every": 0}
-        seconds = {}
-        for balance in ("none", "auto"):
-            history = xsp.fit(job | {"parallel.balance": balance, "output.dir": Path(name, balance)}).history
-            times = [line["seconds"] for line in history[options.warmup :]]
-            seconds[balance] = statistics.median(times)
-            yield Result(f"parallel.balance={balance}: step time", seconds[balance], "s", times)
+        job = _job(Path(name), options, [tokens, *[_SHORT] * (tokens // _SHORT)], width=256, layers=2) | {
+            "train.dtype": dtype
+        }
+        job |= {"data.seq_len": tokens, "train.steps": options.warmup + 2, "output.save_every": 0}
+        times: dict[str, list[float]] = {"none": [], "auto": []}
+        for number, balance in product(range(options.rounds), times):
+            result = xsp.fit(job | {"parallel.balance": balance, "output.dir": Path(name, f"{balance}-{number}")})
+            times[balance] += [line["seconds"] for line in result.history[options.warmup :]]
+        seconds = {balance: statistics.median(own) for balance, own in times.items()}
+        for balance, own in times.items():
+            yield Result(f"{dtype}, parallel.balance={balance}: step time", seconds[balance], "s", own)
         command = [sys.executable, "-m", "xsp", "plan", *as_arguments(job), "--json"]
         plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["balance"]
-    yield Result("none / auto, measured", seconds["none"] / seconds["auto"], "times")
+    yield Result(f"{dtype}, none / auto, measured", seconds["none"] / seconds["auto"], "times")
     predicted = plan["none"]["estimated_seconds"] / plan["auto"]["estimated_seconds"]
-    yield Result("none / auto, predicted by xsp plan", predicted, "times")
+    yield Result(f"{dtype}, none / auto, predicted by xsp plan", predicted, "times")
 
 
 class _Stalls(xsp.Callback):
@@ -53,7 +61,7 @@ class _Stalls(xsp.Callback):
 def saving(options: Options) -> Iterator[Result]:
     tokens, every, saves = options.tokens or 512, 6, options.warmup + options.rounds
     with tempfile.TemporaryDirectory() as name:
-        job = _job(Path(name), options, [tokens] * 2, width=1024)
+        job = _job(Path(name), options, [tokens] * 2, width=1024, layers=4)
         job |= {"data.seq_len": tokens, "train.steps": every * (saves + 1) - 1, "output.save_every": every}
         stalls = {}
         for kind in ("blocking", "async"):
@@ -67,9 +75,9 @@ def saving(options: Options) -> Iterator[Result]:
     yield Result("stall, async / blocking", stalls["async"] / stalls["blocking"], "times")
 
 
-def _job(folder: Path, options: Options, lengths: list[int], width: int) -> dict[str, Any]:
+def _job(folder: Path, options: Options, lengths: list[int], width: int, layers: int) -> dict[str, Any]:
     """Write a Llama's config and documents of these lengths, and return a job on two dp ranks."""
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": options.layers or 4}
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": options.layers or layers}
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 128}
     config = {"model_type": "llama", "vocab_size": 1024, "max_position_embeddings": max(lengths), **sizes, **heads}
     (folder / "config.json").write_text(json.dumps(config))
