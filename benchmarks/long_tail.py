@@ -44,7 +44,7 @@ def balancer_of(**parallel: Any) -> Balancer:
     return Balancer(_model(), config, dims_of(config.parallel, None), "bfloat16", A100)
 
 
-def steps_of(median: int, sigma: float, packs: int, documents: int = 20_000) -> Iterator[StepDocuments]:
+def steps_of(median: int, sigma: float, packs: int, documents: int = 20_000, dp: int = _DP) -> Iterator[StepDocuments]:
     """Yield an epoch of steps with `packs` packs each, of documents with log-normal lengths."""
     draw = np.random.default_rng(0)
     lengths = draw.lognormal(np.log(median), sigma, documents).clip(2, _SEQ_LEN).astype(np.int64)
@@ -52,7 +52,7 @@ def steps_of(median: int, sigma: float, packs: int, documents: int = 20_000) -> 
     members = [members[n] for n in draw.permutation(len(members))]
     for start in range(0, len(members), packs):
         own = members[start : start + packs]
-        sizes = np.pad(list(map(len, own)), (0, -len(own) % _DP)).reshape(-1, _DP).tolist()
+        sizes = np.pad(list(map(len, own)), (0, -len(own) % dp)).reshape(-1, dp).tolist()
         chosen = lengths[np.concatenate(own)]
         yield StepDocuments(chosen, chosen - 1.0, sizes, _SEQ_LEN, lambda _: xsp.pack([]))
 

@@ -84,7 +84,8 @@ PROFILED = {"enable_profiling": True, "start_step": 6, "end_step": 7, "profiler_
     [
         ({STAGES: ["0-8", "9-19", "20-30", list(range(31, 40))]}, "parallel.pp_layers=[9, 11, 11, 9]"),
         ({STAGES: ["0-19", "20-39"]}, "parallel.pp_layers=[20, 20]"),
-        ({STAGES: [f"{n}-{n + 4}, {n + 20}-{n + 24}" for n in (0, 5, 10, 15)]}, "parallel.pp_layers=even"),
+        ({STAGES: [f"{n}-{n + 4}, {n + 20}-{n + 24}" for n in (0, 5, 10, 15)]}, "parallel.pp_layers=auto"),
+        ({INTERLEAVE: 2, STAGES: [f"{n}-{n + 4}, {n + 20}-{n + 24}" for n in (0, 5, 10, 15)]}, "parallel.pp_chunks=2"),
         ({INTERLEAVE: 2}, "parallel.pp_chunks=2"),
         (
             {INTERLEAVE: 2, STAGES: ["0-3, 20-24", "4-9, 25-30", "10-14, 31-36", "15-19, 37-39"]},

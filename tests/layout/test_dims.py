@@ -106,3 +106,8 @@ def assert_groups(dims):
         pairs = {ranks for ranks in dims.groups(dims.pp_neighbors(stage)) if coords[ranks[0]]["pp"] == stage}
         assert len(pairs) == dims.world // dims.pp
         assert all(coords[later] == coords[earlier] | {"pp": stage + 1} for earlier, later in pairs)
+
+
+def test_interleaving_needs_virtual_stages():
+    with pytest.raises(InputError, match="pp_chunks is 1"):
+        ParallelDims(pp=2, pp_schedule="interleaved")

@@ -23,14 +23,14 @@ def attention_and_linear(lengths):
     return float((6 * 7.568e9 * lengths + 7 * 36 * 32 * 128 * lengths**2).sum())
 
 
-@pytest.mark.parametrize("packs", [8, 32])
+@pytest.mark.parametrize(("dp", "packs"), [(8, 8), (8, 32), (7, 7), (10, 10), (12, 12), (16, 16), (32, 32), (20, 40)])
 @pytest.mark.parametrize(("median", "sigma"), [(2048, 1.5), (1024, 2.0), (8192, 1.2)])
-def test_long_tailed_steps_are_balanced_within_a_tenth(median, sigma, packs):
+def test_long_tailed_steps_are_balanced_within_a_tenth(median, sigma, dp, packs):
     totals = {}
     for setting in ("auto", "none"):
-        balancer, slowest, even = balancer_of(balance=setting), 0.0, 0.0
-        for step in steps_of(median, sigma, packs, documents=5000):
-            even += attention_and_linear(step.lengths) / 64
+        balancer, slowest, even = balancer_of(dp=dp, balance=setting), 0.0, 0.0
+        for step in steps_of(median, sigma, packs, documents=5000, dp=dp):
+            even += attention_and_linear(step.lengths) / (8 * dp)
             for shares in balancer.rounds(step):
                 slowest += max(attention_and_linear(step.lengths[own.examples]) / own.degree for own in shares)
         totals[setting] = slowest / even

@@ -211,13 +211,6 @@ class ParallelConfig(Section):
     zero_group: CountOrAuto = "auto"
     balance: Literal["auto", "none"] = "auto"
 
-    @field_validator("pp_schedule")
-    @classmethod
-    def _interleaving_needs_chunks(cls, schedule: str, info: ValidationInfo) -> str:
-        if schedule == "interleaved" and info.data.get("pp_chunks") == 1:
-            raise ValueError("1f1b or zero-bubble while parallel.pp_chunks is 1. Interleaving needs 2 or more")
-        return schedule
-
     def ranks(self, given: int | None) -> int | None:
         """Return the world size, or None if the degrees determine it. `given` comes from a launcher or --world."""
         return given or (self.world if self.dp == "auto" else None)

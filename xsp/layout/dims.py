@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from xsp.errors import InputError, raise_problems, unknown
 AXES = ("pp", "dp", "sp", "tp")
 """The mesh axes in their default order, outermost first. ep is not among them, since it reuses the dp and sp ranks."""
 ZERO_BUBBLE, EVEN = "zero-bubble", "even"
-_MAX_WIDENING = 8
-"""How many sp groups may join for a micro-batch. Each size needs a communicator, and larger ones rarely pay off."""
+_ENOUGH_WIDENING = 8
+"""Once this many sp groups can join for a micro-batch, larger groups would rarely be worth their communicators."""
 _ATTENTIONS = ("auto", "ulysses", "ring")
 
 
@@ -97,6 +97,8 @@ class ParallelDims:
                 f"pp_layers is {list(self.pp_layers)}, but needs one layer count per stage, and pp is {self.pp}."
                 + virtual * (self.pp_chunks > 1)
             )
+        if self.pp_schedule == "interleaved" and self.pp_chunks == 1:
+            yield "pp_schedule is interleaved, but pp_chunks is 1. Set parallel.pp_chunks to 2 or more."
         if self.ring and self.sp % self.ring:
             yield f"ring is {self.ring}, which does not divide sp {self.sp}. It can be {divisors(self.sp)}."
 
@@ -159,8 +161,8 @@ class ParallelDims:
     def sp_degrees(self) -> tuple[int, ...]:
         """The sizes that a micro-batch's sp group may have, in ascending order. Each divides the next."""
         narrower = accumulate(_prime_factors(self.sp), mul, initial=1) if self.dp > 1 else [self.sp]
-        factors = list(accumulate(_prime_factors(self.dp), mul))
-        wider = [self.sp * factor for factor in factors if factor <= max(_MAX_WIDENING, factors[0])]
+        factors = pairwise(accumulate(_prime_factors(self.dp), mul, initial=1))
+        wider = [self.sp * factor for before, factor in factors if before < _ENOUGH_WIDENING]
         return tuple(degree for degree in (*narrower, *wider) if degree % (self.ring or 1) == 0)
 
     def sp_group(self, degree: int) -> GroupSpec:

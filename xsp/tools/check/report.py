@@ -100,13 +100,20 @@ def warnings(request: CheckRequest) -> Iterator[str]:
     concurrent = dims.dp * sampler.micro_batch
     if (idle := bubble(schedule := request.schedule)) > _LARGE_BUBBLE:
         enough = next(n for n in count(schedule.batches) if bubble(schedule._replace(batches=n)) <= _LARGE_BUBBLE)
-        others = ["train.micro_batch=1"] * (sampler.micro_batch > 1) + ["a larger parallel.pp_chunks"]
+        others = ["train.micro_batch=1"] * (sampler.micro_batch > 1)
+        others += ["a larger parallel.pp_chunks"] * (dims.pp * (dims.pp_chunks + 1) <= len(request.model.layers))
         others += ["parallel.pp_schedule=zero-bubble"] * (not schedule.splits_backward)
         yield (
             f"The pipeline bubble is {idle:.0%} of each step, with {dims.pp} stages and "
             f"{micro_batches_text(request.micro_batches)}. train.global_batch={enough * concurrent} would give "
-            f"{micro_batches_text(enough)} and a bubble of at most {_LARGE_BUBBLE:.0%}. At the same global batch, try "
-            f"{' or '.join(others)}."
+            f"{micro_batches_text(enough)} and a bubble of at most {_LARGE_BUBBLE:.0%}."
+            + f" At the same global batch, compare xsp plan's step times with {' or '.join(others)}."
+            * bool(others)
+        )
+    if dims.pp_chunks > 1 and (virtual := dims.pp * dims.pp_chunks) > len(request.model.blocks):
+        yield (
+            f"The pipeline has {virtual:,} virtual stages for {counted(len(request.model.layers), 'layer')}, so some "
+            "only pass their input on. Use a smaller parallel.pp_chunks."
         )
     if (remainder := sampler.global_batch % concurrent) and request.sp_degrees[-1] <= dims.sp:
         below = sampler.global_batch - remainder

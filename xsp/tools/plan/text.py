@@ -106,7 +106,7 @@ def _ranking(request: CheckRequest, ranking: Ranking) -> Iterator[str]:
             "are estimates."
         )
         rows = [
-            (f"{layout.estimated_seconds:.3g} s", size_text(layout.estimated_memory), layout.settings)
+            (_seconds(layout.estimated_seconds), size_text(layout.estimated_memory), layout.settings)
             for layout in ranking.layouts
         ]
         yield from _table([("step time", "tensors", "arguments"), *rows])
@@ -315,14 +315,14 @@ def _traffic(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
 
 def _balance(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
     chosen = explanation.balance[request.config.parallel.balance]
-    yield f"A step takes an estimated {chosen.estimated_seconds:.3g} s, with its traffic."
+    yield f"A step takes an estimated {_seconds(chosen.estimated_seconds)}, with its traffic."
     if request.dims.dp * request.dims.pp > 1:
         yield (
             f"The imbalance is the modelled compute time of {counted(len(request.dealt_steps), 'step')} over that of a "
             f"perfectly even share. This job has parallel.balance={request.config.parallel.balance}."
         )
         rows = [
-            (name, f"{own.imbalance:.2f}", f"{own.estimated_seconds:.3g} s", ", ".join(map(str, own.sp_degrees)))
+            (name, f"{own.imbalance:.2f}", _seconds(own.estimated_seconds), ", ".join(map(str, own.sp_degrees)))
             for name, own in explanation.balance.items()
         ]
         yield from _table([("balance", "imbalance", "step time", "sizes of sp groups"), *rows])
@@ -332,7 +332,7 @@ def _bubble(request: CheckRequest, explanation: Explanation) -> Iterator[str]:
     if request.dims.pp > 1:
         yield (
             f"With {report.micro_batches_text(request.micro_batches)}, each of the {request.dims.pp} pipeline stages "
-            f"is idle for {explanation.bubble:.0%} of a step."
+            f"is idle for {explanation.bubble:.0%} of a step, if all take equally long and transfers are free."
         )
         model = request.model
         counts = [
@@ -360,6 +360,10 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     if len(rows) > _MAX_ROWS + 1:
         rows = [*rows[:5], ["..."] * len(rows[0]), *rows[-2:]]
     return aligned(rows)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
 def _teraflops(flops: float) -> str:

@@ -4,9 +4,11 @@ An example is a document, or a pair of them. The dp x sp ranks are numbered by `
 each of them runs one micro-batch.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,6 @@ from xsp.train.balance.costs import CostModel
 
 _MIN_GAIN = 1.03
 """Whole packs are kept unless they are at least this many times slower, since the cost model is not more exact."""
-_SWAPPED = 48
-"""The number of short examples on each side among which a split looks for a swap."""
 
 
 class Share(NamedTuple):
@@ -54,9 +54,8 @@ class StepWork:
         if self.duration(given, traffic=False) < self.even_share(len(given)) * _MIN_GAIN:
             return given
         best, limit = given, self.duration(given) / _MIN_GAIN
-        for batches in self._ways_to_batch(given):
-            rounds = [self._place(sorted(own, key=self._rank_by_cost.__getitem__), 0, self._ranks) for own in batches]
-            if all(rounds) and (seconds := self.duration(found := [own[1] for own in rounds if own])) < limit:
+        for found in chain([list(map(self._regrouped, given))], map(self._placed, self._ways_to_batch(len(given)))):
+            if found and (seconds := self.duration(found)) < limit:
                 best, limit = found, seconds
         return best
 
@@ -80,15 +79,32 @@ class StepWork:
         bubble = (self.dims.pp - 1) / self.dims.pp_chunks / rounds if rounds else 0.0
         return sum(self.seconds) / self._ranks * (1 + bubble)
 
-    def _ways_to_batch(self, given: Sequence[Round]) -> Iterator[list[list[int]]]:
-        """Yield divisions of the examples among the rounds: as given, with equal costs, and by length."""
-        yield [[n for share in shares for n in share.examples] for shares in given]
-        if len(given) == 1:
-            return
-        if even := self._evenly(self._by_cost, len(given)):
+    def _regrouped(self, packs: Round) -> Round:
+        """Deal a round's whole packs to the widest groups, and then the examples within each. That always fits."""
+        width = self.dims.sp_degrees[-1]
+        groups: list[list[Share]] = [[] for _ in range(self._ranks // width)]
+        loads = [0.0] * len(groups)
+        for cost, pack in sorted(((self._compute(pack.examples), pack) for pack in packs), reverse=True):
+            groups[lightest := loads.index(min(loads))].append(pack)
+            loads[lightest] += cost if len(groups[lightest]) < width // self.dims.sp else math.inf
+        by_cost = (
+            sorted(chain(*(pack.examples for pack in own)), key=self._rank_by_cost.__getitem__) for own in groups
+        )
+        placed = (self._place(own, number * width, width) for number, own in enumerate(by_cost))
+        return [share for own in placed if own for share in own[1]]
+
+    def _placed(self, batches: list[list[int]]) -> list[Round] | None:
+        rounds = [self._place(own, 0, self._ranks) for own in batches]
+        return [own[1] for own in rounds if own] if all(rounds) else None
+
+    def _ways_to_batch(self, rounds: int) -> Iterator[list[list[int]]]:
+        """Yield new divisions of the examples among the rounds: with equal costs, and by length."""
+        if (rounds > 1 or self._ranks > self.dims.sp_degrees[-1]) and (even := self._evenly(self._by_cost, rounds)):
             yield even
-        batches: list[list[int]] = [[] for _ in given]
-        rooms = [self._room(self._ranks)] * len(given)
+        if rounds == 1:
+            return
+        batches: list[list[int]] = [[] for _ in range(rounds)]
+        rooms = [self._room(self._ranks)] * rounds
         for n in self._by_cost:
             if (batch := next((batch for batch, room in enumerate(rooms) if room >= self.tokens[n]), None)) is None:
                 return
@@ -150,12 +166,13 @@ class StepWork:
         return (a, b) if min(room_a, room_b) >= 0 or self._swap(a, b, room_a, room_b) else None
 
     def _swap(self, a: list[int], b: list[int], room_a: int, room_b: int) -> bool:
-        """Exchange two short examples so that the side with negative room fits. Return whether that is possible."""
-        from_a, from_b = (np.array([self.tokens[n] for n in own[::-1][:_SWAPPED]], np.int64) for own in (a, b))
-        moved = from_a[:, None] - from_b
-        if not len(swaps := np.argwhere((-room_a <= moved) & (moved <= room_b))):
+        """Exchange two examples so that the side with negative room fits. Return whether that is possible."""
+        from_a, from_b = (np.array([self.tokens[n] for n in own], np.int64) for own in (a, b))
+        order = np.argsort(from_a, kind="stable")
+        first, past = (np.searchsorted(from_a[order], from_b + moved) for moved in (-room_a, room_b + 1))
+        if not len(possible := np.flatnonzero(first < past)):
             return False
-        i, j = -1 - swaps[0]
+        i, j = order[first[possible[-1]]], possible[-1]
         a[i], b[j] = b[j], a[i]
         return True
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from xsp.config.compat.mindformers.model import REQUIRED_FOR_ANY_MODEL, model_config
@@ -104,14 +105,16 @@ def _parallelism(yaml: MindFormersConfig) -> Values:
 
 def _layers(yaml: MindFormersConfig) -> Values:
     layers, key = yaml.get("model.num_hidden_layers"), "parallelism.pipeline_parallel_layers_per_stage"
-    chunks = yaml.count("parallelism.pipeline_parallel_interleave_num", 1)
+    chunks = yaml.get("parallelism.pipeline_parallel_interleave_num", 1)
     if (stages := yaml.get(key, "auto")) != "auto":
         parts = [_layer_numbers(stage) for stage in stages] if isinstance(stages, list) else []
         named, degree = sorted(n for part in parts for n in part), yaml.get("parallelism.pipeline_parallel", 1)
         if not parts or not all(parts) or named != list(range(len(named))):
             yaml.reject(key, "it must be auto, or a list such as [0-9, 10-19] that lists each layer once")
+        elif list(chain(*(virtual := _virtual_stages(stages, chunks) or parts))) != named:
+            yaml.ignore([key])  # No pipeline runs the layers in this order.
         else:
-            counts = _virtual_stages(stages, chunks) or list(map(len, parts))
+            counts = list(map(len, virtual))
             # `even` stays valid if pp or the number of layers is overridden.
             yield (
                 key,
@@ -123,12 +126,12 @@ def _layers(yaml: MindFormersConfig) -> Values:
         yaml.ignore(["recompute.full_recompute_layer"])
 
 
-def _virtual_stages(stages: list[Any], chunks: int) -> list[int] | None:
-    """Return the layer count of each virtual stage, if each stage lists one range of layers for each of its chunks."""
+def _virtual_stages(stages: list[Any], chunks: object) -> list[list[int]] | None:
+    """Return the layers of each virtual stage, if each stage lists one range of layers for each of its chunks."""
     spans = [(",".join(map(str, stage)) if isinstance(stage, list) else str(stage)).split(",") for stage in stages]
     if any(len(own) != chunks for own in spans):
         return None
-    return [len(_layer_numbers(own[chunk])) for chunk in range(chunks) for own in spans]
+    return [_layer_numbers(span) for concurrent in zip(*spans, strict=True) for span in concurrent]
 
 
 def _layer_numbers(layers: Any) -> list[int]:

@@ -65,7 +65,8 @@ TRANSLATED = {
     "parallelism.expert_parallel": Translated("parallel.ep", default=1),
     "parallelism.pipeline_parallel": Translated("parallel.pp", default=1),
     "parallelism.pipeline_parallel_layers_per_stage": Translated(
-        "parallel.pp_layers", "The number of layers per stage, or per virtual stage with interleaving."
+        "parallel.pp_layers",
+        "The number of layers per stage, or per virtual stage with interleaving. Ignored if out of order.",
     ),
     "parallelism.pipeline_parallel_interleave_num": Translated("parallel.pp_chunks", default=1),
     "parallelism.data_parallel_shard": Translated(
