@@ -96,12 +96,12 @@ def test_if_a_smaller_job_fits_that_is_the_remedy(job, monkeypatch, tokens, reme
     ],
 )
 def test_a_truncated_model_extrapolates_to_the_complete_one(job, monkeypatch, family, settings):
-    """The other schedules are rougher: the estimate omits transfer buffers, and counts deferred gradients early."""
+    """The estimate is for a stage's first rank. It omits RoPE tables and transfers, which interleaving has more of."""
     monkeypatch.setenv("XSP_BACKEND", "torch-cuda")
     sizes = "model.overrides.num_hidden_layers=6", "data.seq_len=256", "train.dtype=bfloat16"
     request = validate(job(family, (), *sizes, *settings), None, "a100", Findings())
     extrapolation, pack = Extrapolation(request, kinds_of(request.model)), request.largest_micro_batch()
     estimates = extrapolation.memory(extrapolation.with_deferred(extrapolation.measure(pack), pack))
-    for rank, packs in request.packs({0, request.dims.world - 1} if request.dims.dp == 1 else [0]).items():
+    for rank, packs in request.packs(range(request.dims.pp) if request.dims.world == request.dims.pp else [0]).items():
         peak = request.dry_run(rank).run(request.model, request.config, request.dtype, packs).peak
-        assert estimates[peak.stage] == pytest.approx(peak.total, rel=0.1 if "pp_" in settings[0] else 0.05)
+        assert estimates[peak.stage] == pytest.approx(peak.total, rel=0.1 if "pp_chunks" in settings[0] else 0.05)
