@@ -69,6 +69,10 @@ class BatchSampler:
         own = packs[dp_index :: self.dp]
         return [own[index * size : (index + 1) * size] for index in range(_ceil_div(len(packs), self.dp * size))]
 
+    def rounds(self, step: int) -> list[tuple[list[int], ...]]:
+        """Return, for each micro-batch of `step`, the packs of every data-parallel rank."""
+        return list(zip(*(self.micro_batches(step, index) for index in range(self.dp)), strict=True))
+
 
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)

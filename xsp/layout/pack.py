@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xsp.errors import InputError
-from xsp.layout.shard import IGNORE, Ints, MeshT, Shard, even_split, rows_of, zigzag_split
+from xsp.layout.shard import IGNORE, Ints, MeshT, Shard, even_split, rows_of, targets_by_document, zigzag_split
 
 _COMPUTED_FIELDS = ("input_ids", "targets", "positions")
 
@@ -40,7 +40,7 @@ class Pack:
     @property
     def document_targets(self) -> Ints:
         """The number of such tokens in each document."""
-        return np.diff(np.append(0, np.cumsum(self.targets != IGNORE))[self.cu_seqlens])
+        return targets_by_document(self.targets, self.cu_seqlens)
 
     @property
     def positions(self) -> Ints:

@@ -50,6 +50,11 @@ def zigzag_split(tokens: int, ranks: int) -> TokenRanges:
     return tuple(sp_ranges)
 
 
+def targets_by_document(targets: Ints, cu_seqlens: Ints) -> Ints:
+    """Return the number of tokens in each document that count towards the loss."""
+    return np.diff(np.append(0, np.cumsum(targets != IGNORE))[cu_seqlens])
+
+
 def indices_of(ranges: tuple[range, ...]) -> Ints:
     """Return the token indices in `ranges` as one array."""
     return np.concatenate([np.zeros(0, np.int64), *(np.arange(part.start, part.stop) for part in ranges)])

@@ -10,7 +10,7 @@ from xsp.api.ops import Tensor
 from xsp.comm.mesh import MeshShard
 from xsp.comm.replicated import replicated_sum, sum_documents
 from xsp.layout.dims import SP, TP
-from xsp.layout.shard import IGNORE, Ints
+from xsp.layout.shard import IGNORE, Ints, targets_by_document
 from xsp.nn.logits import TiledLogits
 
 
@@ -68,7 +68,7 @@ class HeadOutputs:
     @cached_property
     def target_counts(self) -> Ints:
         """The number of targets in each document."""
-        return np.diff(np.append(0, np.cumsum(self.shard.pack_fields["targets"] != IGNORE))[self.shard.cu_seqlens])
+        return targets_by_document(self.shard.pack_fields["targets"], self.shard.cu_seqlens)
 
     def field(self, name: str) -> NDArray[Any]:
         """Return a field's host values for this rank's tokens. A token's row is about that token's target."""

@@ -28,8 +28,7 @@ class Batches:
 
     def documents(self, step: int) -> StepDocuments:
         """Describe a step without reading a token. A pack's targets are assumed to be spread evenly over it."""
-        dataset, sampler, firsts = self.dataset, self.sampler, self.dataset.first_bounds
-        rounds = list(zip(*(sampler.micro_batches(step, index) for index in range(sampler.dp)), strict=True))
+        dataset, firsts, rounds = self.dataset, self.dataset.first_bounds, self.sampler.rounds(step)
         counts = [[int(self._sizes[packs].sum()) for packs in concurrent] for concurrent in rounds]
         packs = np.array([pack for concurrent in rounds for own in concurrent for pack in own], np.int64)
         numbers = concat_ranges(firsts[packs], self._sizes[packs])

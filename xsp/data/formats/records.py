@@ -116,7 +116,7 @@ def _documents(record: RecordFields, objective: Objective, wanted: Mapping[str, 
     if "input_ids" in record:
         documents = token_documents(record, stored)
     elif is_rollout(record) and not (objective == DEFAULT and (chat or "text" in record)):
-        if "advantages" in record and "advantages" not in wanted and objective == DEFAULT:
+        if "advantages" in record and objective == DEFAULT:
             raise InputError(
                 f"a record with {record.source('advantages')!r} is a rollout for objective.name=policy. To fine-tune "
                 f"on it regardless, set {record.how_to_ignore('advantages')}."

@@ -90,11 +90,7 @@ class CheckRequest:
     def documents(self, step: int) -> StepDocuments:
         if self.dataset:
             return Batches(self.dataset, self.sampler).documents(step)
-        by_rank, size = (
-            (self.sampler.micro_batches(step, index) for index in range(self.dims.dp)),
-            len(self._full_lengths),
-        )
-        counts = [[len(packs) * size for packs in concurrent] for concurrent in zip(*by_rank, strict=True)]
+        counts = [[len(packs) * len(self._full_lengths) for packs in own] for own in self.sampler.rounds(step)]
         lengths = np.resize(self._full_lengths, sum(map(sum, counts)))
         budget = sum(self._full_lengths) * self.sampler.micro_batch
         return StepDocuments(lengths, lengths - 1.0, counts, budget, lambda own: _placeholder(lengths[own]))

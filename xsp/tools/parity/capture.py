@@ -118,8 +118,7 @@ class _Measurement:
             pack = dataset[number]
             return replace(pack, extras={**pack.extras, _ROW: np.arange(ends[number] - len(pack), ends[number])})
 
-        by_rank = (self._order.micro_batches(step, index) for index in range(self._mesh.dims.dp))
-        packs = [[Pack.join(list(map(numbered, own))) for own in batch] for batch in zip(*by_rank, strict=True)]
+        packs = [[Pack.join(list(map(numbered, own))) for own in batch] for batch in self._order.rounds(step)]
         budget = int(dataset.token_counts.max()) * self._order.micro_batch
         return self._trainer.balancer.micro_batches(StepDocuments.of(packs, budget), self._mesh.rank)
 

@@ -169,10 +169,7 @@ class _LayoutEstimator:
         """The modelled compute of a mean micro-batch, relative to that of `pack`."""
         request = replace(self.request, sampled_steps=_SAMPLED_STEPS)
         mean = np.mean([sum(work.seconds) for work, _ in request.dealt_steps]) / request.sampler.global_batch
-        own = request.balancer.costs.seconds(
-            np.diff(self.pack.cu_seqlens), self.pack.document_targets.astype(np.float64)
-        ).sum()
-        return float(mean * request.sampler.micro_batch / own)
+        return float(mean * request.sampler.micro_batch / request.balancer.costs.pack_seconds(self.pack))
 
     def _learn(self, key: tuple[int, int, int, str], costs: ModelCosts) -> None:
         """Remember the saved activations, which do not depend on dp, pp or ZeRO and so can rule out other layouts."""

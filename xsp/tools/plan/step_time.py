@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-import numpy as np
-
 from xsp.api.ops import numpy_dtype
 from xsp.layout.pack import Pack
 from xsp.tools.check.request import CheckRequest
@@ -69,10 +67,9 @@ class StepTime:
     @cached_property
     def _calibrated(self) -> CostModel:
         """The balancer's cost model, with all else that the dry run has counted as a cost for each token."""
-        request, lengths = self.layout.request, np.diff(self.pack.cu_seqlens)
-        model, sp, tokens = request.balancer.costs, request.dims.sp, len(self.pack)
-        compute = float(model.seconds(lengths, self.pack.document_targets.astype(np.float64)).sum())
-        rest = self._whole_model - model.in_group(compute, tokens, sp)
+        request, tokens = self.layout.request, len(self.pack)
+        model, sp = request.balancer.costs, request.dims.sp
+        rest = self._whole_model - model.in_group(model.pack_seconds(self.pack), tokens, sp)
         per_token = max(rest * sp / tokens, -model.per_token)
         return replace(
             model, traffic={n: own._replace(per_token=own.per_token + per_token) for n, own in model.traffic.items()}

@@ -47,7 +47,7 @@ class StepWork:
     budget: int
     """The most tokens that `dims.sp` ranks may hold together. Other groups get the same number for each rank."""
     lockstep: bool
-    """Whether all ranks wait for each other in every round, as under ZeRO-2, ZeRO-3 and ep."""
+    """Whether all ranks wait for each other in every round, as under ZeRO-2, ZeRO-3, ep and pp."""
 
     def balanced(self, given: list[Round]) -> list[Round]:
         """Return an assignment with as many rounds as `given`, which is itself the result if it is good enough."""

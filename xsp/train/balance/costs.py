@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from xsp.api.ops import numpy_dtype
 from xsp.layout.dims import ParallelDims
 from xsp.layout.hardware import Hardware
+from xsp.layout.pack import Pack
 from xsp.layout.shard import Ints
 from xsp.nn.flops import Flops
 from xsp.nn.model import Model
@@ -58,6 +59,10 @@ class CostModel:
             beyond = np.maximum(lengths - window, 0) if window else 0
             total += (lengths * (lengths + 1.0) - beyond * (beyond + 1.0)) / 2 * cost
         return total
+
+    def pack_seconds(self, pack: Pack) -> float:
+        """Return the compute time of all documents of a pack."""
+        return float(self.seconds(np.diff(pack.cu_seqlens), pack.document_targets.astype(np.float64)).sum())
 
     def in_group(self, seconds: float, tokens: int, degree: int) -> float:
         """Return the time of an sp group for a micro-batch that has this compute time and this many tokens."""
